@@ -1,0 +1,1 @@
+"""The coordinator: it runs plans against participants and keeps their log."""

@@ -1,0 +1,1 @@
+"""Example services, and the `amends demo` command that runs them."""

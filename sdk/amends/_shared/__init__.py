@@ -1,0 +1,1 @@
+"""Code that the client, the participant and the coordinator share. Not public."""

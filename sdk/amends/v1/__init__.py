@@ -1,0 +1,1 @@
+"""Generated from protos/amends/v1 by `make stubs`."""
