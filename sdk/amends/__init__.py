@@ -4,20 +4,101 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    pass
+    from amends._shared.exporting import configure_tracing
+    from amends._shared.security import Tls
+    from amends.client import (
+        Aborted,
+        AmendsError,
+        AsyncClient,
+        CallError,
+        Client,
+        Decision,
+        Filter,
+        IdReused,
+        InvalidPlan,
+        InvalidRequest,
+        NoOutput,
+        NotAllowed,
+        NotFound,
+        Overloaded,
+        Plan,
+        Resolution,
+        Retry,
+        Saga,
+        State,
+        StillRunning,
+        Tcc,
+        Transaction,
+        Unavailable,
+        Undecided,
+        WrongState,
+    )
+    from amends.participant import (
+        Context,
+        Done,
+        Participant,
+        Pending,
+        Refuse,
+        RetryLater,
+        add_tables,
+    )
+
+__all__ = [
+    "Aborted",
+    "AmendsError",
+    "AsyncClient",
+    "CallError",
+    "Client",
+    "Context",
+    "Decision",
+    "Done",
+    "Filter",
+    "IdReused",
+    "InvalidPlan",
+    "InvalidRequest",
+    "NoOutput",
+    "NotAllowed",
+    "NotFound",
+    "Overloaded",
+    "Participant",
+    "Pending",
+    "Plan",
+    "Refuse",
+    "Resolution",
+    "Retry",
+    "RetryLater",
+    "Saga",
+    "State",
+    "StillRunning",
+    "Tcc",
+    "Tls",
+    "Transaction",
+    "Unavailable",
+    "Undecided",
+    "WrongState",
+    "add_tables",
+    "configure_tracing",
+]
 
 # Names load on first use, so that a caller does not pay for importing SQLAlchemy.
-_EXPORTS: dict[str, tuple[str, ...]] = {}
-_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+_MODULE_OF = {
+    **dict.fromkeys(__all__, "amends.client"),
+    **dict.fromkeys(
+        ("Context", "Done", "Participant", "Pending", "Refuse", "RetryLater", "add_tables"),
+        "amends.participant",
+    ),
+    "Tls": "amends._shared.security",
+    "configure_tracing": "amends._shared.exporting",
+}
 
-__all__: list[str] = []
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module 'amends' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
-    return value
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'amends' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+        return value
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,3 @@
+from amends_coordinator.cli import main
+
+main(prog_name="amends")
