@@ -1,0 +1,92 @@
+"""Sets up the export of traces, for a process that asks for it."""
+
+import atexit
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SpanExporter
+
+# An exporter retries a dead collector for much longer than a process should take to stop.
+_EXIT_SECONDS = 2.0
+
+
+def configure_tracing(service_name: str) -> "TracerProvider | None":
+    """Install a global tracer provider that exports as the `OTEL_*` variables say.
+
+    It does nothing, and returns None, unless they name an endpoint or an exporter. Where the
+    application has installed a provider already, that one is returned as it is.
+    `OTEL_SERVICE_NAME` overrides `service_name`.
+    """
+    names = _exporter_names()
+    if not names:
+        return None
+    from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    if isinstance(installed := trace.get_tracer_provider(), TracerProvider):
+        return installed
+    exporters = [_exporter(name) for name in names]
+    resource = Resource.create({SERVICE_NAME: service_name}).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    _flush_at_exit(provider)
+    return provider
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def _otlp_setting(name: str) -> str:
+    return _setting(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _setting(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def _exporter_names() -> list[str]:
+    if _setting("OTEL_SDK_DISABLED") == "true":
+        return []
+    asked = _setting("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "")
+    return [name for name in map(str.strip, asked.split(",")) if name not in ("", "none")]
+
+
+def _exporter(name: str) -> "SpanExporter":
+    if name == "console":
+        from opentelemetry.sdk.trace.export import ConsoleSpanExporter
+
+        return ConsoleSpanExporter()
+    if name != "otlp":
+        raise ValueError(f"OTEL_TRACES_EXPORTER names {name!r}. Use otlp, console or none.")
+    protocol = _otlp_setting("PROTOCOL") or "grpc"
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return over_http.OTLPSpanExporter()
+    raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Use grpc or http/protobuf.")
+
+
+def _flush_at_exit(provider: "TracerProvider") -> None:
+    exiting = threading.Event()
+
+    def shut_down() -> None:
+        exiting.wait()
+        provider.shutdown()
+
+    def wait_briefly() -> None:
+        exiting.set()
+        thread.join(_EXIT_SECONDS)
+
+    # Started now, because Python 3.12 cannot start a thread once it is exiting.
+    thread = threading.Thread(target=shut_down, name="amends-trace-flush", daemon=True)
+    thread.start()
+    atexit.register(wait_briefly)
