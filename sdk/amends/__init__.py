@@ -33,19 +33,24 @@ if TYPE_CHECKING:
         WrongState,
     )
     from amends.participant import (
+        AsyncContext,
         Context,
         Done,
         Participant,
         Pending,
         Refuse,
         RetryLater,
+        SetupError,
         add_tables,
+        is_locked,
+        lock_holder,
     )
 
 __all__ = [
     "Aborted",
     "AmendsError",
     "AsyncClient",
+    "AsyncContext",
     "CallError",
     "Client",
     "Context",
@@ -66,6 +71,7 @@ __all__ = [
     "Retry",
     "RetryLater",
     "Saga",
+    "SetupError",
     "State",
     "StillRunning",
     "Tcc",
@@ -76,6 +82,8 @@ __all__ = [
     "WrongState",
     "add_tables",
     "configure_tracing",
+    "is_locked",
+    "lock_holder",
 ]
 
 # Names load on first use, so that a caller does not pay for importing SQLAlchemy.
@@ -84,6 +92,9 @@ _MODULE_OF = {
     **dict.fromkeys(
         ("Context", "Done", "Participant", "Pending", "Refuse", "RetryLater", "add_tables"),
         "amends.participant",
+    ),
+    **dict.fromkeys(
+        ("AsyncContext", "SetupError", "is_locked", "lock_holder"), "amends.participant"
     ),
     "Tls": "amends._shared.security",
     "configure_tracing": "amends._shared.exporting",

@@ -1,0 +1,243 @@
+"""A database transaction that a handler can use and cannot end (P4)."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from sqlalchemy import Connection, Engine, RootTransaction, TextClause
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
+
+from amends.participant.errors import CommandError
+
+if TYPE_CHECKING:
+    from amends.participant.database import Database
+
+# libpq's PQTRANS_INTRANS: in a transaction in which no statement has failed.
+_HEALTHY = 2
+_ENDS_TRANSACTION = re.compile(
+    r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?!\s+(\w+\s+)?to\b))\b", re.IGNORECASE
+)
+
+
+def _lost() -> CommandError:
+    return CommandError(
+        "transaction_lost",
+        "The handler ended its database transaction, or went on after a failed statement, so "
+        "nothing was committed. To recover from a database error, use ctx.session.begin_nested().",
+    )
+
+
+def session_ended() -> CommandError:
+    return CommandError(
+        "session_ended",
+        "ctx.session was used after its handler had ended. Open a session of your own.",
+    )
+
+
+class GuardedConnection(Connection):
+    """While it is lent to a handler, commit and close do nothing and a rollback fails the attempt.
+
+    A subclass, since event listeners would slow down every statement.
+    """
+
+    _lent: RootTransaction | None = None
+
+    def __init__(self, engine: Engine, *, reports_status: bool) -> None:
+        super().__init__(engine)
+        self._reports_status = reports_status
+
+    def lend(self) -> None:
+        if not self._reports_status:
+            # Whatever ends the transaction, such as a deadlock that the handler swallows,
+            # takes this savepoint with it.
+            super().exec_driver_sql("SAVEPOINT amends_handler")
+        self._lent = self.get_transaction()
+
+    def take_back(self) -> None:
+        """End the loan. Raises unless the transaction that was lent can still commit."""
+        lent, self._lent = self._lent, None
+        if lent is None or not lent.is_active or self.invalidated:
+            raise _lost()
+        if self._reports_status:
+            # After a failed statement, PostgreSQL answers COMMIT by rolling back, with no error.
+            driver: Any = self.connection.driver_connection
+            if driver.pgconn.transaction_status != _HEALTHY:
+                raise _lost()
+            return
+        try:
+            super().exec_driver_sql("RELEASE SAVEPOINT amends_handler")
+        except Exception as error:
+            if self.invalidated:
+                raise
+            raise _lost() from error
+
+    def abandon_loan(self) -> None:
+        self._lent = None
+
+    def release(self) -> None:
+        """Roll back whatever is not committed, and return to the pool."""
+        self._lent = None
+        transaction = self.get_transaction()
+        if transaction is not None and not transaction.is_active and not self.invalidated:
+            # A COMMIT failed. SQLite then keeps the transaction open, and the pool would too.
+            self.invalidate()
+        super().close()
+
+    def begin(self) -> RootTransaction:
+        if self._lent is not None:
+            raise _lost()
+        return super().begin()
+
+    def commit(self) -> None:
+        if self._lent is None:
+            super().commit()
+
+    def close(self) -> None:
+        if self._lent is None:
+            super().close()
+
+    def execute(self, statement: Any, parameters: Any = None, **options: Any) -> Any:
+        if isinstance(statement, TextClause):
+            self._check_sql(statement.text)
+        return super().execute(statement, parameters, **options)
+
+    def exec_driver_sql(self, statement: str, *args: Any, **options: Any) -> Any:
+        self._check_sql(statement)
+        return super().exec_driver_sql(statement, *args, **options)
+
+    def _check_sql(self, sql: str) -> None:
+        if self._lent is not None and _ENDS_TRANSACTION.match(sql):
+            self.rollback()
+            raise _lost()
+
+    def _commit_impl(self) -> None:
+        # Every other way to commit ends here, such as get_transaction().commit().
+        if self._lent is not None:
+            self.invalidate()
+            raise _lost()
+        super()._commit_impl()
+
+
+class GuardedSession(Session):
+    """Its writes commit with the record, or not at all."""
+
+    # Gives the connection at each use, and raises once the handler has ended.
+    borrow: Callable[[], Connection]
+
+    def commit(self) -> None:
+        self.flush()
+
+    def close(self) -> None:
+        """Does nothing: closing would drop the objects that are not flushed yet."""
+
+    def reset(self) -> None:
+        """Does nothing, like `close`."""
+
+    def get_bind(self, *args: Any, **options: Any) -> Any:
+        return self.borrow()
+
+    def flush_all(self) -> None:
+        self.flush()
+        # Closing the session would roll back a savepoint that the handler left open.
+        while (savepoint := self.get_nested_transaction()) is not None:
+            savepoint.commit()
+
+    def discard(self) -> None:
+        super().close()
+
+
+class Loan:
+    """A connection, as a handler may use it. Nothing is set up until the handler asks."""
+
+    _is_lent = False
+    _is_over = False
+    _session: GuardedSession | None = None
+    _async_session: AsyncSession | None = None
+
+    def __init__(self, database: "Database", connection: GuardedConnection) -> None:
+        self._database = database
+        self._connection = connection
+
+    def __enter__(self) -> "Loan":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over = True
+        self._connection.abandon_loan()
+        if self._session is not None:
+            self._session.discard()
+
+    def connection(self) -> GuardedConnection:
+        if self._is_over:
+            raise session_ended()
+        if not self._is_lent:
+            self._connection.lend()
+            self._is_lent = True
+        return self._connection
+
+    def session(self) -> GuardedSession:
+        if self._session is None:
+            if not self._database.is_async:
+                # At once, since `session.bind` reaches the connection too. An async handler
+                # cannot send a statement from here, nor use that attribute.
+                self.connection()
+            self._session = self._database.session(self._connection, self.connection)
+        return self._session
+
+    def async_session(self) -> AsyncSession:
+        if self._async_session is None:
+            self._async_session = self._database.async_session(self.session())
+        return self._async_session
+
+    def in_savepoint(self) -> bool:
+        in_session = self._session is not None and self._session.in_nested_transaction()
+        return in_session or self._connection.in_nested_transaction()
+
+    def finish(self) -> None:
+        """Send the handler's last writes. Raises unless all of them can commit."""
+        if self._session is not None:
+            self._session.flush_all()
+        if self._is_lent:
+            self._is_lent = False
+            self._connection.take_back()
+
+
+class Scope(Protocol):
+    """A database transaction or a part of one, rolled back unless committed."""
+
+    def __enter__(self) -> GuardedConnection: ...
+    def __exit__(self, *_: object) -> None: ...
+    def commit(self) -> None: ...
+
+
+class Savepoint:
+    """Each command's part of a shared transaction, one after another."""
+
+    def __init__(self, connection: GuardedConnection) -> None:
+        self._connection = connection
+        self._shared = connection.get_transaction()
+        self._is_open = False
+
+    def itself(self) -> "Savepoint":
+        return self
+
+    def check(self) -> None:
+        """Raises if a command took the shared transaction down with it."""
+        if self._is_open or self._shared is None or not self._shared.is_active:
+            raise _lost()
+
+    def __enter__(self) -> GuardedConnection:
+        self.check()
+        self._is_open = True
+        self._connection.exec_driver_sql("SAVEPOINT amends_command")
+        return self._connection
+
+    def commit(self) -> None:
+        self._connection.exec_driver_sql("RELEASE SAVEPOINT amends_command")
+        self._is_open = False
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_open:
+            self._connection.exec_driver_sql("ROLLBACK TO SAVEPOINT amends_command")
+            self.commit()
