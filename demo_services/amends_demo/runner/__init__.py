@@ -1,0 +1,1 @@
+"""What `amends demo` does around the services: start them, play the scenes, audit, stop."""
