@@ -9,7 +9,9 @@ import pytest
 from click.testing import CliRunner
 from google.protobuf.any_pb2 import Any
 
+from amends._shared.security import Tls
 from amends_coordinator.cli import main
+from tests.client.certificates import self_signed
 from tests.conformance.handmade import GOOD, REFUSED, Wallet
 from tests.support.waiting import free_port
 
@@ -106,6 +108,17 @@ def test_a_token_is_sent_and_never_shown(tmp_path):
     assert without.exit_code == 2 and "--token-file" in without.stderr
     assert result.exit_code == 0 and "passed   token: every RPC needs it" in result.stdout
     assert "s3cret" not in result.output
+
+
+def test_tls_and_a_client_certificate_are_used(tmp_path):
+    server, client = self_signed(tmp_path, "wallet"), self_signed(tmp_path, "coordinator")
+    options = [*QUICK, "--yes", "--ca", server[0]]
+    with Wallet().serving(Tls(*server, client_ca=client[0]).credentials()) as address:
+        in_clear = conformance(address, *QUICK, "--yes")
+        nameless = conformance(address, *options)
+        known = conformance(address, *options, "--cert", client[0], "--key", client[1])
+    assert (in_clear.exit_code, nameless.exit_code, known.exit_code) == (2, 2, 0)
+    assert "whether it needs TLS" in in_clear.stderr
 
 
 def test_a_token_does_not_leave_the_machine_in_clear_text(tmp_path):

@@ -71,7 +71,7 @@ class Subject:
     roles: tuple[Role, ...] = (Role.SAGA, Role.PIVOT)
     # Reads the data that the action changes and its undo restores. The wire shows only answers.
     observe: Callable[[], object] | None = None
-    race_rounds: int = 5
+    race_rounds: int = 6
     # For one command to get a final answer, repeats included.
     timeout: timedelta = timedelta(seconds=10)
     token: str | None = field(default=None, repr=False)

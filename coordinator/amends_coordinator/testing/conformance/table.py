@@ -12,7 +12,7 @@ from amends_coordinator.testing.conformance.subject import (
     Role,
     Sample,
 )
-from amends_coordinator.testing.conformance.trial import Check, Trial, require_same
+from amends_coordinator.testing.conformance.trial import Check, Trial, Violation, require_same
 from amends_coordinator.testing.conformance.wire import Answer
 
 
@@ -89,7 +89,11 @@ class _Cell:
 
         before = trial.data()
         trial.expect(command, outcome)
-        self._read_back(trial, key, first)
+        try:
+            self._read_back(trial, key, first)
+        except Violation as violation:
+            record = self.becomes or self.record
+            raise Violation(f"The record should now be '{record}'. {violation}") from None
         trial.expect_data(before, "A repeated command had an effect.")
 
     def _read_back(self, trial: Trial, key: Key, first: Answer) -> None:

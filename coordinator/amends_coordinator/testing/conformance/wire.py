@@ -80,7 +80,7 @@ class Wire:
 
     def send(self, commands: Sequence[pb.BatchCommand], gap_seconds: float = 0) -> list[Answer]:
         """Each as a unary call of its own, without waiting for the one before."""
-        calls = []
+        calls: list[Any] = []
         for command in commands:
             if calls and gap_seconds:
                 time.sleep(gap_seconds)
