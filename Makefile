@@ -35,6 +35,8 @@ stubs: $(BIN)/uv
 	$(PROTOC) $(foreach kind,python mypy,--$(kind)_out=$(STUBS_ROOT)/sdk) protos/amends/v1/*.proto
 	$(PROTOC) $(foreach kind,grpc_python mypy_grpc,--$(kind)_out=$(STUBS_ROOT)/sdk) \
 		protos/amends/v1/coordinator.proto protos/amends/v1/participant.proto
+	$(PROTOC) -Icoordinator $(foreach kind,python mypy,--$(kind)_out=$(STUBS_ROOT)/coordinator) \
+		coordinator/amends_coordinator/core/record.proto
 
 check-stubs: $(BIN)/uv
 	fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(MAKE) -s stubs STUBS_ROOT=$$fresh && \

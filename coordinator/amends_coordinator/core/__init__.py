@@ -1,0 +1,1 @@
+"""Plan checks and the state machine. Time and randomness come in as arguments."""

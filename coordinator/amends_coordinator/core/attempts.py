@@ -1,0 +1,23 @@
+"""One sending of one command."""
+
+from amends_coordinator.core.machine import Transaction
+from amends_coordinator.core.steps import Activity
+
+
+class Attempt:
+    __slots__ = ("activity", "expiry_ms", "phase", "sent_ms", "timeout_ms", "tx")
+
+    def __init__(
+        self, tx: Transaction, activity: Activity, sent_ms: int, timeout_ms: int, expiry_ms: int
+    ) -> None:
+        self.tx = tx
+        self.activity = activity
+        self.phase = activity.phase
+        self.sent_ms = sent_ms
+        self.timeout_ms = timeout_ms
+        self.expiry_ms = expiry_ms
+
+    @property
+    def matters(self) -> bool:
+        """False once the step has settled, or the transaction has turned to aborting."""
+        return self.tx.active.get(self.activity.step.index) is self.activity

@@ -1,0 +1,78 @@
+"""The only way that commands leave a transaction, and so the one place that keeps C1."""
+
+from amends.v1 import participant_pb2 as wire
+from amends.v1 import transaction_pb2 as pb
+from amends_coordinator.core import answers
+from amends_coordinator.core.attempts import Attempt
+from amends_coordinator.core.machine import Transaction
+from amends_coordinator.core.sizes import TOO_LARGE, input_problem
+from amends_coordinator.core.stages import Stage
+from amends_coordinator.core.times import timestamp
+
+
+def take_attempts(tx: Transaction, now: int) -> list[Attempt]:
+    """The commands to send now. Give each exactly one outcome, through `answers`."""
+    if not tx.ready or tx.version < tx.gate:
+        return []
+    policy = tx.policy
+    if now - tx.confirmed_ms > policy.fresh_ms:
+        # C8. Expiry counts from the last save, so a node that lost the transaction falls silent.
+        if not tx.saving:
+            tx.require_save()
+        return []
+    for activity in [a for a in tx.ready if a.step.uses and a.phase == pb.PHASE_EXECUTE]:
+        if tx.active.get(activity.step.index) is activity and (why := input_problem(activity.step)):
+            answers.fail(tx, activity, wire.Error(code=TOO_LARGE, message=why, permanent=True), now)
+    if tx.version < tx.gate:
+        return []
+    attempts = []
+    for activity in tx.ready:
+        step = activity.step
+        if activity.due_ms or activity.in_flight or tx.active.get(step.index) is not activity:
+            continue
+        activity.in_flight = step.may_have_run = True
+        timeout_ms = step.timeout_ms or policy.step_timeout_ms
+        expiry_ms = tx.confirmed_ms + policy.grace_ms + timeout_ms
+        if expiry_ms > tx.last_expiry_ms:
+            tx.last_expiry_ms = expiry_ms
+        attempts.append(Attempt(tx, activity, now, timeout_ms, expiry_ms))
+    tx.ready.clear()
+    tx.in_flight += len(attempts)
+    return attempts
+
+
+def step_key(uid: str, index: int) -> str:
+    return f"{uid}.{index}"
+
+
+def write_command(
+    attempt: Attempt, into: wire.BatchCommand, traceparent: str = "", tracestate: str = ""
+) -> None:
+    tx, activity = attempt.tx, attempt.activity
+    step = activity.step
+    if attempt.phase == pb.PHASE_EXECUTE:
+        command = into.execute.command
+        if step.uses:
+            for name, source in step.uses.items():
+                if source.done and source.done.HasField("output"):
+                    into.execute.inputs[name].CopyFrom(source.done.output)
+        if step.kind == pb.STEP_KIND_PIVOT and tx.stage is Stage.QUESTIONING:
+            into.execute.abort_requested = True
+    elif attempt.phase == pb.PHASE_CONFIRM:
+        command = into.confirm.command
+    else:
+        command = into.compensate.command
+    command.key = step_key(tx.uid, step.index)
+    command.transaction_id = tx.id
+    command.participant = step.participant
+    command.step = step.name
+    command.kind = step.kind
+    command.action = step.action
+    command.mode = tx.mode
+    command.payload.MergeFrom(step.spec.payload)
+    command.expire_time.MergeFrom(timestamp(attempt.expiry_ms))
+    if traceparent:
+        command.traceparent = traceparent
+        command.tracestate = tracestate
+    if activity.waits or activity.failures:
+        command.waited.FromMilliseconds(max(attempt.sent_ms - activity.since_ms, 0))
