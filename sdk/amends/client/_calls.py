@@ -40,6 +40,10 @@ class Calls:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return self._cluster.transport.addresses
+
     async def run(
         self,
         plan: Plan | pb.Plan,

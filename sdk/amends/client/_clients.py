@@ -80,6 +80,10 @@ class Client(Shell[Calls]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return self._inner.addresses
+
     def open(
         self,
         plan: Plan | pb.Plan,

@@ -86,7 +86,7 @@ class Fault(Exception):
 
 
 def _reason_of(error: Any) -> str:
-    from google.rpc.error_details_pb2 import ErrorInfo
+    from google.rpc.error_details_pb2 import ErrorInfo  # type: ignore[import-untyped,unused-ignore]
     from grpc_status import rpc_status
 
     info = ErrorInfo()

@@ -186,7 +186,7 @@ class AsyncioTransport(Transport):
     ) -> AsyncGenerator[Any, None]:
         call = self._invoke(address, method, request, timeout)
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+            while (response := await call.read()) is not grpc.aio.EOF:
                 yield response
         except grpc.RpcError as error:
             raise self._fault(error) from None
