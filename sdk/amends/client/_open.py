@@ -39,6 +39,8 @@ class AsyncOpenTransaction:
         self._start.plan.open = True
         self._timeout = timeout
         self._names = {step_name(step) for step in self._start.plan.steps}
+        # The steps that an earlier run of the block left uncommitted.
+        self._inherited: list[str] = []
         self._labels: dict[str, str] = {}
         self._entered = False
         self._ended = False
@@ -50,7 +52,9 @@ class AsyncOpenTransaction:
         if self._entered:
             raise WrongState("This block has run. Call client.open() again to replay it.")
         self._entered = True
-        await self._cluster.call("Start", self._start)
+        found: pb.Transaction = await self._cluster.call("Start", self._start)
+        if found.open and not found.HasField("failure"):
+            self._inherited = [step.name for step in found.steps]
         return self
 
     async def __aexit__(
@@ -138,6 +142,12 @@ class AsyncOpenTransaction:
     async def commit(self) -> Transaction:
         """Return the committed transaction. Raises `Aborted` where it aborts after all."""
         self._require_entered()
+        if forgotten := [name for name in self._inherited if name not in self._names]:
+            raise WrongState(
+                f"An earlier run of {self.id!r} added the step {forgotten[0]!r}, which this run "
+                "did not ask for, and a commit would keep it too. A replay must take the same "
+                "path. To commit all the steps as they are, use client.commit()."
+            )
         # Whatever comes of this call, leaving the block must not turn it into an abort.
         self._ended = True
         request = rpc.CommitRequest(id=self.id, view=ALL_OUTPUTS)
