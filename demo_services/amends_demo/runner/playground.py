@@ -25,7 +25,7 @@ def invite(stage: Stage, narrator: Narrator) -> None:
 
     narrator.heading("Serving. In another terminal, try:")
     for command in commands:
-        narrator.verbatim(f"amends {command} --coordinator {stage.address(COORDINATOR)}")
+        narrator.say(f"amends {command} --coordinator {stage.address(COORDINATOR)}", "cyan")
     narrator.say("Copy and edit a plan file to try more. The databases and logs are beside them.")
     narrator.say("Press Ctrl-C to stop.")
 
