@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/amends
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test test-full lint stubs check-stubs
+.PHONY: demo test test-full lint stubs check-stubs bench simulate chaos jaeger
 
 demo: $(VENV)/.base
 	$(BIN)/amends demo
@@ -16,6 +16,26 @@ test: $(VENV)/.test
 # The rest. .ci/run installs the programs that it needs.
 test-full: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "postgres or mariadb or nats or jaeger or browser or go or slow"
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+simulate: $(VENV)/.test
+	$(BIN)/python -m tests.simulator $(ARGS)
+
+chaos: $(VENV)/.test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Built like this, Jaeger has its query API but no web page. For that, see docs/tracing.md.
+JAEGER := $(CACHE)/jaeger/jaeger
+JAEGER_PACKAGE := github.com/jaegertracing/jaeger/cmd/jaeger
+
+jaeger: $(JAEGER)
+	JAEGER_LISTEN_HOST=127.0.0.1 $(JAEGER)
+
+$(JAEGER):
+	mkdir -p $(@D)/module && cd $(@D)/module && rm -f go.mod go.sum && go mod init jaeger-build && \
+		go get -tool $(JAEGER_PACKAGE)@v1.75.0 && go build -o $@ $(JAEGER_PACKAGE)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -55,5 +75,5 @@ $(VENV)/.test: $(VENV)/.base
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.test
-	$(INSTALL) --group lint
+	$(INSTALL) --group lint --group bench
 	touch $@

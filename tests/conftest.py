@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.mariadb import MariaDb
 from tests.support.postgres import Postgres
 
 
@@ -8,6 +9,13 @@ def postgres():
     """Shared by all tests, which must leave it running. Mark them `postgres`."""
     # No test cuts the power, so the wait for the disk would prove nothing.
     with Postgres(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    """Shared like `postgres`. Mark its tests `mariadb`."""
+    with MariaDb() as server:
         yield server
 
 

@@ -79,6 +79,12 @@ def defer(attempt: Attempt, reason: pb.WaitReason.ValueType, detail: str, now: i
     _wait(tx, activity, due_ms, now)
 
 
+def withdraw(attempt: Attempt, now: int) -> None:
+    """The command never left, so it is ready again and nothing is spent."""
+    if _land(attempt, now):
+        attempt.tx.ready.append(attempt.activity)
+
+
 def unblock(tx: Transaction, participant: str) -> None:
     for activity in tx.active.values():
         if activity.is_blocked and activity.step.participant == participant:

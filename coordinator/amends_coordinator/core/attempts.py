@@ -7,15 +7,12 @@ from amends_coordinator.core.steps import Activity
 class Attempt:
     __slots__ = ("activity", "expiry_ms", "phase", "sent_ms", "timeout_ms", "tx")
 
-    def __init__(
-        self, tx: Transaction, activity: Activity, sent_ms: int, timeout_ms: int, expiry_ms: int
-    ) -> None:
+    def __init__(self, tx: Transaction, activity: Activity, timeout_ms: int) -> None:
         self.tx = tx
         self.activity = activity
         self.phase = activity.phase
-        self.sent_ms = sent_ms
         self.timeout_ms = timeout_ms
-        self.expiry_ms = expiry_ms
+        self.sent_ms = self.expiry_ms = 0
 
     @property
     def matters(self) -> bool:

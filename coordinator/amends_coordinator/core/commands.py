@@ -9,9 +9,12 @@ from amends_coordinator.core.sizes import TOO_LARGE, input_problem
 from amends_coordinator.core.stages import Stage
 from amends_coordinator.core.times import timestamp
 
+# Measuring a step costs a copy of it, which a small plan's own size spares.
+_SMALL_PLAN_BYTES = 2048
+
 
 def take_attempts(tx: Transaction, now: int) -> list[Attempt]:
-    """The commands to send now. Give each exactly one outcome, through `answers`."""
+    """The commands to send. `stamp` each as it leaves, and give it one outcome in `answers`."""
     if not tx.ready or tx.version < tx.gate:
         return []
     policy = tx.policy
@@ -31,14 +34,31 @@ def take_attempts(tx: Transaction, now: int) -> list[Attempt]:
         if activity.due_ms or activity.in_flight or tx.active.get(step.index) is not activity:
             continue
         activity.in_flight = step.may_have_run = True
-        timeout_ms = step.timeout_ms or policy.step_timeout_ms
-        expiry_ms = tx.confirmed_ms + policy.grace_ms + timeout_ms
-        if expiry_ms > tx.last_expiry_ms:
-            tx.last_expiry_ms = expiry_ms
-        attempts.append(Attempt(tx, activity, now, timeout_ms, expiry_ms))
+        attempts.append(Attempt(tx, activity, step.timeout_ms or policy.step_timeout_ms))
     tx.ready.clear()
     tx.in_flight += len(attempts)
     return attempts
+
+
+def stamp(attempt: Attempt, now: int) -> bool:
+    """Set the command's expiry. False, after a wait in a queue, means withdraw it instead."""
+    tx, activity = attempt.tx, attempt.activity
+    if not attempt.matters or activity.verdict or now - tx.confirmed_ms > tx.policy.fresh_ms:
+        return False
+    attempt.sent_ms = now
+    attempt.expiry_ms = tx.confirmed_ms + tx.policy.grace_ms + attempt.timeout_ms
+    if attempt.expiry_ms > tx.last_expiry_ms:
+        tx.last_expiry_ms = attempt.expiry_ms
+    return True
+
+
+def command_bytes(attempt: Attempt) -> int:
+    """An estimate that is never short by more than the envelope, for filling batches."""
+    step, graph = attempt.activity.step, attempt.tx.graph
+    size = graph.size_bytes if graph.size_bytes < _SMALL_PLAN_BYTES else step.spec.ByteSize()
+    if step.uses:
+        size += sum(source.output_bytes for source in step.uses.values())
+    return size
 
 
 def step_key(uid: str, index: int) -> str:

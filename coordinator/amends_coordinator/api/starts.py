@@ -1,0 +1,44 @@
+"""Gathers the results of a batch of starts into as few messages as their timing allows."""
+
+import asyncio
+from collections import deque
+
+from amends._shared.batching import take_batch
+from amends.v1 import coordinator_pb2 as api
+from amends_coordinator.api.statuses import code_number, short_message
+from amends_coordinator.core.errors import Rejected
+from amends_coordinator.runtime.waiters import Result
+
+
+class BatchResults:
+    def __init__(self, count: int) -> None:
+        self.remaining = count
+        self._ready: deque[tuple[int, Result]] = deque()
+        self._has_ready = asyncio.Event()
+
+    def add(self, index: int, result: Result) -> None:
+        if not self._ready:
+            self._has_ready.set()
+        self._ready.append((index, result))
+
+    async def take(self) -> api.StartBatchResponse:
+        if not self._ready:
+            self._has_ready.clear()
+            await self._has_ready.wait()
+        response = api.StartBatchResponse()
+        for index, result in take_batch(self._ready, _size):
+            self.remaining -= 1
+            if isinstance(result, Rejected):
+                error = api.StartError(
+                    code=code_number(result),
+                    reason=result.reason.value,
+                    message=short_message(result),
+                )
+                response.results.add(index=index, error=error)
+            else:
+                response.results.add(index=index, transaction=result)
+        return response
+
+
+def _size(item: tuple[int, Result]) -> int:
+    return 0 if isinstance(item[1], Rejected) else item[1].ByteSize()

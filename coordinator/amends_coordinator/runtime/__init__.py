@@ -1,0 +1,1 @@
+"""The one driver of the core: it saves, then sends, on a single event loop."""

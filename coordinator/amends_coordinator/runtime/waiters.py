@@ -1,0 +1,101 @@
+"""Calls that await a saved state. They see no other kind, whichever node saves it."""
+
+from collections.abc import Callable, Sequence
+
+from amends.v1 import transaction_pb2 as pb
+from amends_coordinator.core.errors import Rejected
+from amends_coordinator.core.machine import Transaction
+from amends_coordinator.core.times import NEVER
+from amends_coordinator.core.views import describe
+
+Result = pb.Transaction | Rejected
+Condition = Callable[[Transaction], bool]
+
+
+def at_once(_: Transaction) -> bool:
+    return True
+
+
+def is_finished(tx: Transaction) -> bool:
+    return tx.finished_ms > 0
+
+
+class Waiter:
+    # Applied to the transaction, again if need be, until a save holds it.
+    change: Callable[[Transaction, int], None] | None = None
+    # Tests the saved transaction and may raise, unless this waiter made the one with `uid`.
+    check: Callable[[Transaction], None] | None = None
+    uid = ""
+    # The change was turned down. That too is told only once the state behind it is saved.
+    rejection: Rejected | None = None
+    only: Sequence[str] | None = None
+    # Its condition is worth a save of its own. Final states are saved at once in any case.
+    is_urgent = False
+    # From then on, any saved state will do.
+    expiry_ms = NEVER
+    seen_version = 0
+    is_done = False
+
+    def __init__(
+        self,
+        transaction_id: str,
+        view: pb.View,
+        until: Condition,
+        deliver: Callable[[Result], None],
+    ) -> None:
+        self.id = transaction_id
+        self.view = view
+        self.until = until
+        self.deliver = deliver
+
+    def apply(self, tx: Transaction, now: int) -> None:
+        self.rejection = None
+        if self.change:
+            try:
+                self.change(tx, now)
+            except Rejected as rejection:
+                self.rejection = rejection
+
+    def result_for(self, tx: Transaction) -> Result | None:
+        if self.rejection:
+            return self.rejection
+        if self.check and tx.uid != self.uid:
+            try:
+                self.check(tx)
+            except Rejected as rejection:
+                return rejection
+        return describe(tx, self.view, self.only) if self.until(tx) else None
+
+
+class Waiters:
+    def __init__(self) -> None:
+        self.by_id: dict[str, list[Waiter]] = {}
+        self.count = 0
+
+    def add(self, waiter: Waiter) -> None:
+        self.by_id.setdefault(waiter.id, []).append(waiter)
+        self.count += 1
+
+    def remove(self, waiter: Waiter) -> None:
+        if waiter.is_done:
+            return
+        waiter.is_done = True
+        self.count -= 1
+        siblings = self.by_id[waiter.id]
+        siblings.remove(waiter)
+        if not siblings:
+            del self.by_id[waiter.id]
+
+    def answer(self, waiter: Waiter, result: Result) -> None:
+        if not waiter.is_done:
+            self.remove(waiter)
+            waiter.deliver(result)
+
+    def observe(self, waiter: Waiter, version: int, result: Result | None) -> None:
+        """The waiter's change, if any, is in this saved version."""
+        waiter.change, waiter.seen_version = None, version
+        if result is not None:
+            self.answer(waiter, result)
+
+    def all(self) -> list[Waiter]:
+        return [waiter for siblings in self.by_id.values() for waiter in siblings]

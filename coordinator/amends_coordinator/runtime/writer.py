@@ -1,0 +1,98 @@
+"""Group commit: whatever queued up during one write of the log goes into the next."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from amends._shared.batching import take_batch
+from amends._shared.limits import MIB
+from amends_coordinator.core.records import Save
+from amends_coordinator.runtime.holds import Hold
+from amends_coordinator.runtime.listener import Listener
+from amends_coordinator.runtime.tasks import Tasks
+from amends_coordinator.runtime.threads import LogUnavailable, Threads
+from amends_coordinator.runtime.waiters import Result, Waiter
+from amends_coordinator.store.log import Log
+
+logger = logging.getLogger("amends")
+
+_MAX_SAVES = 1000
+_MAX_BYTES = 8 * MIB
+# A second write at once pays only where the first is slow, or many are waiting.
+_WORTH_A_LANE = 32
+# Callers ride out a shorter outage without hearing of it.
+_QUIET_OUTAGE_SECONDS = 2.0
+
+
+class Write(NamedTuple):
+    hold: Hold
+    save: Save
+    # What to tell each waiter if this save lands.
+    results: list[tuple[Waiter, Result | None]]
+
+
+class Writer:
+    def __init__(
+        self,
+        log: Log,
+        tasks: Tasks,
+        listener: Listener,
+        begin: Callable[[list[Hold]], list[Write]],
+        end: Callable[[list[Write], set[str]], None],
+    ) -> None:
+        self._log = log
+        self._tasks = tasks
+        self._listener = listener
+        self._begin = begin
+        self._end = end
+        self._threads = Threads("save", log.backend.lanes)
+        self._queue: deque[Hold] = deque()
+        self._lanes = 0
+        self.outage: LogUnavailable | None = None
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def enqueue(self, hold: Hold) -> None:
+        hold.is_queued = True
+        self._queue.append(hold)
+        if self._lanes < self._log.backend.lanes and len(self._queue) > self._lanes * _WORTH_A_LANE:
+            self._lanes += 1
+            self._tasks.spawn(self._drain())
+
+    def close(self) -> None:
+        self._threads.close()
+
+    async def _drain(self) -> None:
+        while self._queue:
+            if writes := self._begin(take_batch(self._queue, _size, _MAX_SAVES, _MAX_BYTES)):
+                self._end(writes, await self._write([write.save for write in writes]))
+        self._lanes -= 1
+
+    async def _write(self, saves: list[Save]) -> set[str]:
+        token, began, pause = random.getrandbits(63), time.monotonic(), 0.01
+        while True:
+            try:
+                lost = await self._threads.run(self._log.write, saves, token)
+            except LogUnavailable as error:
+                # The commit may have landed, or may yet. Only repeating it settles that.
+                if time.monotonic() - began > _QUIET_OUTAGE_SECONDS and not self.outage:
+                    logger.error("Saves are failing. %s", error)
+                    self.outage = error
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 0.25)
+                continue
+            if self.outage:
+                logger.warning("Saves work again.")
+                self.outage = None
+            self._listener.wrote(len(saves), time.monotonic() - began)
+            return lost
+
+
+def _size(hold: Hold) -> int:
+    return sum(map(len, hold.tx.unsaved)) + len(hold.tx.tail)

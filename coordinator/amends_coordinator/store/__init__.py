@@ -1,0 +1,1 @@
+"""The log. Every function blocks, so the runtime calls them on threads."""

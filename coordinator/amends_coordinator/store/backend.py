@@ -1,0 +1,43 @@
+"""What differs between the databases that can hold the log."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, Table
+
+from amends_coordinator.core.records import Row, Save
+
+CHANGING_FIELDS = Row._fields[: Row._fields.index("id")]
+
+
+class Backend(ABC):
+    """Its engine is in autocommit, so a node that freezes between statements holds no lock."""
+
+    engine: Engine
+    # Whether other nodes may use the log too.
+    is_shared: bool
+    # How many writes can usefully be under way at once.
+    lanes: int
+    # The database's own time, in milliseconds.
+    clock: ColumnElement[int]
+
+    @abstractmethod
+    def migrating(self) -> AbstractContextManager[Connection]:
+        """A transaction that excludes every other migration."""
+
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[Connection]:
+        """A connection for one statement that writes."""
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any:
+        """The dialect's INSERT, which has ON CONFLICT."""
+
+    @abstractmethod
+    def compare_and_set(self, saves: Sequence[Save], token: int) -> int:
+        """In one commit, write each save that the log is ready for, with its part. Count them."""
+
+    def close(self) -> None:
+        self.engine.dispose()
