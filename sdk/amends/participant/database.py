@@ -38,7 +38,7 @@ _DRIVERS = {
 _ASYNC_DRIVERS = {
     "postgresql": "postgresql+psycopg_async",
     "sqlite": "sqlite+aiosqlite",
-    "mysql": "mysql+aiomysql",
+    "mysql": "mysql+asyncmy",
 }
 _EXTRAS = {"psycopg": "amends[postgres]", "pymysql": "amends[mysql]"}
 _SQLITE_BUSY_SECONDS = 30
@@ -105,13 +105,13 @@ class Database:
         if not self.is_async:
             raise SetupError(f"An `async def` that uses the session {self.async_advice()}")
         factory: Any = lambda **_: session  # noqa: E731
-        wrapper = self._async_session_class(sync_session_class=factory)
-        return wrapper
+        return self._async_session_class(sync_session_class=factory)
 
     def async_advice(self) -> str:
         return (
-            f"needs an async engine, and {self.dialect.driver} would block the event loop. Give the "
-            f"participant an AsyncEngine or a {_ASYNC_DRIVERS[self.kind]}:// URL, or use plain `def`."
+            f"needs an async engine, and {self.dialect.driver} would block the event loop. "
+            f"Give the participant an AsyncEngine or a {_ASYNC_DRIVERS[self.kind]}:// URL, "
+            "or use plain `def`."
         )
 
     def administer(self, work: Callable[[Connection], T]) -> T:

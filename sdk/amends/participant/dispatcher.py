@@ -18,8 +18,8 @@ from amends.participant.replies import Request, Response
 from amends.participant.runner import Runner
 from amends.participant.spans import Spans, end_span
 
-# Commands past this many, queued or running, are answered "retry later".
-MAX_UNANSWERED = 8192
+# Commands past this many in the queues are answered "retry later".
+MAX_QUEUED = 8192
 MAX_EXTERNAL_ATTEMPTS = MAX_BATCH_ITEMS
 _MAX_SHARING = 64
 
@@ -67,7 +67,7 @@ class Dispatcher:
                 "Start it after the fork, such as in gunicorn's post_worker_init hook."
             )
         is_traced = self._spans.is_on()
-        room = MAX_UNANSWERED - len(self._transactional.queue) - len(self._external.queue)
+        room = MAX_QUEUED - len(self._transactional.queue) - len(self._external.queue)
         transactional: list[Job] = []
         external: list[Job] = []
         for job in jobs:

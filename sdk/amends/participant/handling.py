@@ -21,7 +21,7 @@ from amends.participant.outcomes import Done, Pending, Refuse
 from amends.participant.record import TOMBSTONE, Phase, Record, State
 from amends.participant.replies import Response, reply
 from amends.participant.settings import Settings
-from amends.participant.store import Slot, Store
+from amends.participant.store import WANTS_CONFIRM, Slot, Store
 from amends.participant.threads import Scheduler
 from amends.participant.transaction import GuardedConnection, Loan, Scope
 from amends.v1 import participant_pb2 as pb
@@ -34,7 +34,6 @@ Outcome = tuple[Record, Response]
 # On SQLite, a handler that last took longer runs alone, so that it holds up nobody's commit.
 QUICK_SECONDS = 0.02
 _TRIES = 6
-_WANTS_CONFIRM = pb.Done(wants_confirm=True).SerializeToString()
 _REPLAYS = {Verdict.DONE, Verdict.REFUSED, Verdict.CONFIRMED, Verdict.UNDONE}
 
 
@@ -162,7 +161,7 @@ class Handling:
 
     def likely_done(self, job: Job, inputs: bytes | None) -> Record:
         confirms = job.action is not None and Phase.CONFIRM in job.action.handlers
-        return Record(State.DONE, _WANTS_CONFIRM if confirms else b"", inputs)
+        return Record(State.DONE, WANTS_CONFIRM if confirms else b"", inputs)
 
     def verdict(self, job: Job, record: Record | None) -> Verdict:
         is_pivot = job.command.kind == STEP_KIND_PIVOT

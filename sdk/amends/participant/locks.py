@@ -47,7 +47,7 @@ def check_name(name: object) -> None:
     ):
         raise CommandError(
             "bad_lock_name",
-            f"A lock's name is 1 to {MAX_ID_CHARS} printable characters, with no space at its ends.",
+            f"A lock's name is 1 to {MAX_ID_CHARS} printable characters, with no space at an end.",
         )
 
 

@@ -39,7 +39,8 @@ class Pending:
     check_after: timedelta | None = None
 
     def __post_init__(self) -> None:
-        check_duration("check_after", self.check_after)
+        if self.check_after is not None:
+            check_duration("check_after", self.check_after)
 
 
 class Refuse(Exception):
@@ -60,7 +61,8 @@ class RetryLater(Exception):
     """Not now. The command is sent again, after `delay` if given, and spends no attempt."""
 
     def __init__(self, reason: str = "", *, delay: timedelta | None = None) -> None:
-        check_duration("delay", delay)
+        if delay is not None:
+            check_duration("delay", delay)
         if isinstance(reason, timedelta):
             raise CommandError("bad_duration", "Write RetryLater(delay=...) to set the delay.")
         super().__init__(reason)
@@ -69,5 +71,5 @@ class RetryLater(Exception):
 
 
 def check_duration(name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, timedelta) and value >= timedelta(0)):
+    if not (isinstance(value, timedelta) and value >= timedelta(0)):
         raise CommandError("bad_duration", f"{name}= takes a timedelta that is not negative.")

@@ -1,6 +1,8 @@
 """A gRPC server of the participant's own, with health and reflection."""
 
+import logging
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -118,6 +120,8 @@ def serve_until_signalled(start: Callable[[], Server], grace: timedelta) -> None
     server = None
     try:
         server = start()
+        if not logging.getLogger("amends.participant").hasHandlers():
+            print(f"Listening on {server.address}. Press Ctrl-C to stop.", file=sys.stderr)
         while True:
             # Not for ever, since a signal that lands on another thread does not end a sleep.
             time.sleep(0.2)
@@ -126,6 +130,6 @@ def serve_until_signalled(start: Callable[[], Server], grace: timedelta) -> None
     finally:
         # A second signal then ends the process without waiting.
         for number, handler in zip(stops, before, strict=True):
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if server is not None:
             server.stop(grace)

@@ -2,17 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, Connection, CursorResult, Dialect, bindparam, select
+from sqlalchemy import ClauseElement, Dialect, bindparam, select
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from amends.participant import locks
+from amends.participant import libpq, locks
 from amends.participant.database import Database
 from amends.participant.record import Record, State
 from amends.participant.tables import steps
+from amends.participant.transaction import GuardedConnection
+from amends.v1.participant_pb2 import Done
+
+WANTS_CONFIRM = Done(wants_confirm=True).SerializeToString()
 
 _FIELDS = Record._fields
 _BLANK = (None, *Record._field_defaults.values())
@@ -27,14 +32,46 @@ class Statement:
     """SQL that is compiled once. Its values go to the driver as they are."""
 
     def __init__(self, clause: ClauseElement, dialect: Dialect) -> None:
+        self._is_direct = dialect.driver == "psycopg" and not dialect.is_async
+        if self._is_direct:
+            dialect = postgresql.base.PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
         compiled: Any = clause.compile(dialect=dialect)
         self._sql = str(compiled)
-        self._order = compiled.positiontup if compiled.positional else None
+        self._order: list[str] | None = compiled.positiontup if compiled.positional else None
+        self._template = re.sub(r"\$\d+", "{}", self._sql)
 
-    def run(self, connection: Connection, values: dict[str, Any]) -> CursorResult[Any]:
+    def count(self, connection: GuardedConnection, values: dict[str, Any]) -> int:
+        """Run it, and give the number of rows that it changed."""
+        result = self._run(connection, values)
+        changed: int = result.command_tuples if self._is_direct else result.rowcount
+        return changed
+
+    def first(self, connection: GuardedConnection, values: dict[str, Any]) -> Any:
+        result = self._run(connection, values)
+        return libpq.first_row(result) if self._is_direct else result.first()
+
+    def _run(self, connection: GuardedConnection, values: dict[str, Any]) -> Any:
         if self._order is None:
             return connection.exec_driver_sql(self._sql, values)
-        return connection.exec_driver_sql(self._sql, tuple(values[name] for name in self._order))
+        ordered = [values[name] for name in self._order]
+        if not self._is_direct:
+            return connection.exec_driver_sql(self._sql, tuple(ordered))
+        if begin := libpq.begin_command(connection.direct):
+            # Two statements in one message can take no parameters.
+            literals = [_literal(value) for value in ordered]
+            if None not in literals:
+                return connection.send(begin + self._template.format(*literals))
+            connection.send(begin)
+        return connection.send(self._sql, ordered)
+
+
+def _literal(value: object) -> str | None:
+    """None for anything that may be a payload, which must stay out of the server's log."""
+    if isinstance(value, str):
+        return f"'{value}'" if libpq.is_plain(value) else None
+    if isinstance(value, bytes):
+        return f"E'\\\\x{value.hex()}'" if value in (b"", WANTS_CONFIRM) else None
+    return str(value) if isinstance(value, int) else None
 
 
 class Slot:
@@ -45,7 +82,7 @@ class Slot:
     def __init__(
         self,
         store: "Store",
-        connection: Connection,
+        connection: GuardedConnection,
         key: str,
         record: Record | None,
         row: Record | None,
@@ -69,7 +106,7 @@ class Slot:
         values = _differences(record, row)
         statement = self._store.update_of(tuple(values))
         values["this_key"] = self._key
-        statement.run(self._connection, values)
+        statement.count(self._connection, values)
 
 
 class Store:
@@ -81,12 +118,14 @@ class Store:
         self._insert_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_insert)
         self.update_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_update)
 
-    def find(self, connection: Connection, key: str) -> Slot:
+    def find(self, connection: GuardedConnection, key: str) -> Slot:
         """Lock the key's record, if it has one."""
         record = self._read(connection, key)
         return Slot(self, connection, key, record, record)
 
-    def claim(self, connection: Connection, key: str, likely: Record, *, is_new: bool) -> Slot:
+    def claim(
+        self, connection: GuardedConnection, key: str, likely: Record, *, is_new: bool
+    ) -> Slot:
         """Lock the key's record, or else hold the key by inserting a row.
 
         `likely` is the record that a new key will probably end with, and `is_new` says whether
@@ -102,21 +141,21 @@ class Store:
         if self._kind == "mysql":
             # Never read first: locking a missing row locks the gap around it, and then inserts of
             # neighbouring keys deadlock. And its row count does not tell whether it inserted.
-            insert.run(connection, values)
+            insert.count(connection, values)
             row = self._read(connection, key)
             return Slot(self, connection, key, None if row == likely else row, row)
         while True:
-            if is_new and insert.run(connection, values).rowcount == 1:
+            if is_new and insert.count(connection, values) == 1:
                 return Slot(self, connection, key, None, likely)
             if (row := self._read(connection, key)) is not None:
                 return Slot(self, connection, key, row, row)
             is_new = True
 
-    def renew(self, connection: Connection, key: str, attempt: str, until_ms: int) -> None:
+    def renew(self, connection: GuardedConnection, key: str, attempt: str, until_ms: int) -> None:
         current = steps.update().where(steps.c.step_key == key, steps.c.attempt == attempt)
         connection.execute(current.values(lease_until_ms=until_ms))
 
-    def forget(self, connection: Connection, keys: Iterable[str]) -> None:
+    def forget(self, connection: GuardedConnection, keys: Iterable[str]) -> None:
         chosen = steps.c.step_key.in_(sorted(keys))
         # A step that an operator resolved by hand got no confirm or undo to free its locks.
         holding = select(steps.c.locks).where(chosen, steps.c.locks.is_not(None))
@@ -124,8 +163,8 @@ class Store:
             locks.release(connection, json.loads(names))
         connection.execute(steps.delete().where(chosen))
 
-    def _read(self, connection: Connection, key: str) -> Record | None:
-        row = self._select.run(connection, {"this_key": key}).first()
+    def _read(self, connection: GuardedConnection, key: str) -> Record | None:
+        row = self._select.first(connection, {"this_key": key})
         if row is None:
             return None
         state, answer, inputs, progress, attempt, until_ms, interrupted, undone, names = row

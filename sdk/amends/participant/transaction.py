@@ -1,20 +1,21 @@
 """A database transaction that a handler can use and cannot end (P4)."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sqlalchemy import Connection, Engine, RootTransaction, TextClause
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from amends.participant import libpq
 from amends.participant.errors import CommandError
 
 if TYPE_CHECKING:
     from amends.participant.database import Database
 
-# libpq's PQTRANS_INTRANS: in a transaction in which no statement has failed.
-_HEALTHY = 2
 _ENDS_TRANSACTION = re.compile(
     r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?!\s+(\w+\s+)?to\b))\b", re.IGNORECASE
 )
@@ -46,6 +47,19 @@ class GuardedConnection(Connection):
     def __init__(self, engine: Engine, *, reports_status: bool) -> None:
         super().__init__(engine)
         self._reports_status = reports_status
+        # psycopg's connection, where `libpq` can be used on it.
+        self.direct: Any = None
+        if reports_status and not engine.dialect.is_async:
+            self.direct = self.connection.dbapi_connection
+
+    def send(self, sql: str, values: Sequence[object] | None = None) -> Any:
+        """`libpq.send`, with failures reported as those of any other statement."""
+        if not self.in_transaction() or self.invalidated:
+            raise _lost()
+        try:
+            return libpq.send(self.direct, sql, values)
+        except BaseException as error:
+            self._handle_dbapi_exception(error, sql, None, None, None)
 
     def lend(self) -> None:
         if not self._reports_status:
@@ -62,7 +76,7 @@ class GuardedConnection(Connection):
         if self._reports_status:
             # After a failed statement, PostgreSQL answers COMMIT by rolling back, with no error.
             driver: Any = self.connection.driver_connection
-            if driver.pgconn.transaction_status != _HEALTHY:
+            if driver.pgconn.transaction_status != libpq.HEALTHY:
                 raise _lost()
             return
         try:
@@ -82,7 +96,20 @@ class GuardedConnection(Connection):
         if transaction is not None and not transaction.is_active and not self.invalidated:
             # A COMMIT failed. SQLite then keeps the transaction open, and the pool would too.
             self.invalidate()
+        elif self._is_direct_and_healthy():
+            # psycopg's own rollback drops the prepared statements, which a refusal does not call
+            # for. If this fails, the connection is invalidated, and so rolled back as well.
+            with suppress(DBAPIError, CommandError):
+                self.send("ROLLBACK")
         super().close()
+
+    def _is_direct_and_healthy(self) -> bool:
+        # A listener for commit or rollback expects to be called beforehand.
+        return (
+            self.direct is not None
+            and not self._has_events
+            and self.direct.pgconn.transaction_status == libpq.HEALTHY
+        )
 
     def begin(self) -> RootTransaction:
         if self._lent is not None:
@@ -116,6 +143,8 @@ class GuardedConnection(Connection):
         if self._lent is not None:
             self.invalidate()
             raise _lost()
+        if self._is_direct_and_healthy():
+            self.send("COMMIT")
         super()._commit_impl()
 
 

@@ -1,0 +1,60 @@
+"""The SDK's own statements on a sync psycopg connection, sent through psycopg's libpq wrapper.
+
+A cursor gives up the interpreter lock several times for each round trip, and sends BEGIN in a round
+trip of its own. Here a new step's BEGIN and claim travel together, in one blocking call.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# libpq's transaction states and result states.
+IDLE, HEALTHY = 0, 2
+_SUCCEEDED = (1, 2)
+# Text that needs no escaping, whatever the server's settings.
+is_plain = re.compile(r"[0-9A-Za-z._-]*").fullmatch
+
+# The ids of the types boolean, bytea and bigint.
+_BOOLEAN, _BYTES, _BIGINT = 16, 17, 20
+
+
+def begin_command(driver: Any) -> str:
+    """What psycopg itself would send first, or nothing where a transaction is open."""
+    if driver.pgconn.transaction_status != IDLE:
+        return ""
+    level = driver.isolation_level
+    return f"BEGIN ISOLATION LEVEL {level.name.replace('_', ' ')};" if level else "BEGIN;"
+
+
+def send(driver: Any, sql: str, values: Sequence[object] | None = None) -> Any:
+    """Raises what a cursor would. With no `values`, `sql` may hold several statements."""
+    if values is None:
+        result = driver.pgconn.exec_(sql.encode())
+    else:
+        parameters = [v if v is None or isinstance(v, bytes) else str(v).encode() for v in values]
+        formats = [int(isinstance(value, bytes)) for value in values]
+        result = driver.pgconn.exec_params(sql.encode(), parameters, None, formats)
+    if result.status in _SUCCEEDED:
+        return result
+    from psycopg import OperationalError, errors
+
+    error = errors.error_from_result(result, encoding=driver.info.encoding)
+    raise OperationalError(str(error)) if error.sqlstate is None else error
+
+
+def first_row(result: Any) -> list[object] | None:
+    if not result.ntuples:
+        return None
+    return [_parse(result.get_value(0, n), result.ftype(n)) for n in range(result.nfields)]
+
+
+def _parse(value: bytes | None, kind: int) -> object:
+    if value is None:
+        return None
+    if kind == _BYTES:
+        from psycopg.pq import Escaping
+
+        return Escaping().unescape_bytea(value)
+    if kind == _BOOLEAN:
+        return value == b"t"
+    return int(value) if kind == _BIGINT else value.decode("ascii")
