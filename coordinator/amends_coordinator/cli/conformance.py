@@ -151,8 +151,8 @@ def conformance(
             observe=None if observe is None else _observer(observe, timeout),
             race_rounds=race_rounds,
             timeout=timeout,
-            token=remote._token(token_file) if token_file else None,
-            credentials=remote._credentials(tls, ca, cert, key),
+            token=remote.read_token(token_file) if token_file else None,
+            credentials=remote.read_credentials(tls, ca, cert, key),
         )
         _check_token(subject, insecure)
     except (ValueError, OSError) as error:
