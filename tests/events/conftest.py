@@ -51,11 +51,3 @@ def _engine_with_notes(url):
     notes.create(engine)
     yield engine
     engine.dispose()
-
-
-@pytest.fixture(scope="session")
-def mariadb():
-    from tests.support.mariadb import MariaDb
-
-    with MariaDb() as server:
-        yield server

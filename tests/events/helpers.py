@@ -1,12 +1,19 @@
+import os
+import subprocess
+import sys
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 from sqlalchemy import Column, Integer, MetaData, String, Table, func, select, table
+from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
 
 from amends.events import Inbox, Outbox, _ids
 from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).parents[2]
 
 # No key but the line's number, so a handler that ran twice would show.
 notes = Table(
@@ -90,3 +97,27 @@ class Detour:
 
         link.publish = publish_unless_held
         return link
+
+
+def run_module(module, *arguments, env=None):
+    """What it prints. It must succeed."""
+    ended = subprocess.run(
+        [sys.executable, "-m", module, *arguments],
+        cwd=ROOT,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=170,
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def url_of(engine):
+    return engine.url.render_as_string(hide_password=False)
+
+
+def async_twin(engine):
+    """An async engine on the same database."""
+    driver = {"sqlite": "aiosqlite", "postgresql": "psycopg_async"}.get(engine.name, "asyncmy")
+    return create_async_engine(engine.url.set(drivername=f"{engine.name}+{driver}"))

@@ -2,17 +2,19 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
 from google.protobuf.duration_pb2 import Duration
 from sqlalchemy import column, text
-from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import Session
 
 from amends.events import Inbox, Relay
 from tests.events.helpers import (
+    async_twin,
     dead_letters,
     let_time_pass,
     new_outbox,
@@ -75,7 +77,19 @@ def test_an_event_that_arrives_again_is_not_applied_again(engine, broker, nats_s
     assert rows_in(engine, "amends_inbox", column("lane") != "applied") == 0
 
 
-def test_racing_replicas_apply_each_event_once_and_each_saga_in_order(engine, broker):
+@pytest.mark.parametrize(
+    ("database_kind", "isolation"),
+    [
+        ("sqlite", "SERIALIZABLE"),
+        *(
+            pytest.param(kind, level, marks=getattr(pytest.mark, kind))
+            for kind in ("postgres", "mariadb")
+            for level in ("READ COMMITTED", "REPEATABLE READ")
+        ),
+    ],
+)
+def test_racing_replicas_apply_each_event_once_and_each_saga_in_order(engine, broker, isolation):
+    engine = engine.execution_options(isolation_level=isolation)
     sender, receiver = new_outbox("shop", engine), new_outbox("mail", engine)
     types = ("a", "b", "c")
     with Session(engine) as session, session.begin():
@@ -96,6 +110,25 @@ def test_racing_replicas_apply_each_event_once_and_each_saga_in_order(engine, br
     found = noted(engine)
     by_saga = sorted(found, key=lambda line: line.split()[0])
     assert by_saga == sorted(f"s{number % 5} {number:02}" for number in range(60))
+
+
+def test_events_that_threads_publish_to_one_saga_are_applied_in_the_order_of_their_commits(
+    engine, broker
+):
+    outbox = new_outbox("shop", engine)
+    inbox, applied = Inbox(outbox), []
+    inbox.on("said")(lambda ctx, words: applied.append(words))
+
+    def say(words):
+        with Session(engine) as session, session.begin():
+            outbox.publish("said", words, session=session, saga="s")
+            note(session, words)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(say, map(str, range(20))))
+    with Relay(inbox, broker=broker):
+        wait_until(lambda: len(applied) == 20)
+    assert applied == noted(engine)
 
 
 @pytest.mark.parametrize("misstep", ["raise", "commit", "rollback", "cancel", "bad statement"])
@@ -280,15 +313,9 @@ def test_a_backlog_waits_at_the_broker_while_the_handlers_are_behind(engine, bro
     assert max(most_waiting) < 200
 
 
-ASYNC_DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+psycopg_async"}
-
-
-@pytest.mark.parametrize(
-    "database_kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)]
-)
 def test_async_sessions_and_handlers(engine, broker):
     async def scenario():
-        async_engine = create_async_engine(engine.url.set(drivername=ASYNC_DRIVERS[engine.name]))
+        async_engine = async_twin(engine)
         sessions = async_sessionmaker(async_engine)
         outbox = new_outbox("shop", sessions)
         inbox = noting_inbox(outbox, "answered")

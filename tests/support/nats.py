@@ -41,6 +41,9 @@ class NatsServer:
         self.process.kill()
         self.process.wait()
 
+    def lose_data(self):
+        shutil.rmtree(self.folder / "data")
+
     def publish(self, subject, body, headers=None):
         self._call(lambda jetstream: jetstream.publish(subject, body, headers=headers))
 

@@ -17,7 +17,7 @@ from amends.events._broker import Message
 from amends.events._event import ERROR_HEADER, Event, Malformed, own_headers, valid_id
 from amends.events._ids import new_id, now_ms
 from amends.events._inbox import EventContext, Inbox
-from amends.events._queue import AT_ONCE, Queue, Row, failed, insert_or_lock, new_row
+from amends.events._queue import AT_ONCE, Queue, Row, failed, insert_or_lock, is_in_lane, new_row
 from amends.events._spans import processing
 from amends.events._tables import APPLIED, DEAD_LETTERS, WAITING
 from amends.events._tables import inbox as table
@@ -42,8 +42,9 @@ class Applier:
         self._insert = insert_or_lock(table, self._database.kind)
         mine = table.c.service == self._service
         among = table.c.id.in_(bindparam("ids", expanding=True))
-        self._applied = select(table.c.id).where(mine, among, table.c.lane == APPLIED)
-        self._held_for = select(table.c.id).where(mine, table.c.waits_for == bindparam("id"))
+        self._applied = select(table.c.id).where(mine, among, is_in_lane(table, APPLIED))
+        # Not by service, which would offer the database a worse index. `postpone` tests that.
+        self._held_for = select(table.c.id).where(table.c.waits_for == bindparam("id"))
         self._received = select(table.c.received_ms).where(mine, table.c.id == bindparam("id"))
 
     def store(self, messages: Sequence[Message]) -> None:

@@ -7,10 +7,19 @@ whatever is done twice is recognised by its id, at the coordinator or in an inbo
 import json
 import random
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Insert, Table, bindparam, literal, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Insert,
+    Table,
+    bindparam,
+    literal,
+    select,
+)
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from amends._shared.batching import take_batch
@@ -62,14 +71,21 @@ def failed(row: Row, error: str, *, park: bool = False) -> dict[str, Any]:
 
 def insert_or_lock(table: Table, kind: str) -> Insert:
     """An INSERT that leaves a row with the same key as it is, and locks it."""
+    upsert: Insert
     if kind == "mysql":
-        upsert: Insert = mysql.insert(table).on_duplicate_key_update(lane=table.c.lane)
-        return upsert
-    insert = (sqlite if kind == "sqlite" else postgresql).insert(table)
-    upsert = insert.on_conflict_do_update(
-        index_elements=[table.c.service, table.c.id], set_={"lane": table.c.lane}
-    )
+        upsert = mysql.insert(table).on_duplicate_key_update(lane=table.c.lane)
+    else:
+        insert = (sqlite if kind == "sqlite" else postgresql).insert(table)
+        upsert = insert.on_conflict_do_update(
+            index_elements=[table.c.service, table.c.id], set_={"lane": table.c.lane}
+        )
     return upsert
+
+
+def is_in_lane(table: Table, lane: str) -> ColumnElement[bool]:
+    """For a look-up by key. It hides the lane's index, which PostgreSQL would otherwise search
+    from end to end whenever its statistics are stale, as a queue's mostly are."""
+    return table.c.lane.concat("") == lane
 
 
 class Queue:
@@ -77,13 +93,13 @@ class Queue:
         self.database = database
         self.lane = lane
         self._table = table
-        mine = (table.c.service == service, table.c.lane == lane)
+        mine = (table.c.service == service, is_in_lane(table, lane))
         due = table.c.due_ms <= bindparam("now_ms")
         this = table.c.id == bindparam("this_id")
 
         size = table.c.get("size", literal(0))
-        first = select(table.c.id, size).where(*mine, due).order_by(table.c.due_ms, table.c.id)
-        self._peek = first.limit(bindparam("most"))
+        first = select(table.c.id, size).filter_by(service=service, lane=lane).where(due)
+        self._peek = first.order_by(table.c.due_ms, table.c.id).limit(bindparam("most"))
         # Every lock is taken by primary key. On MySQL a scan would wait for the rows that the
         # service has not committed yet, and would lock the gaps that its new rows go into.
         columns = [table.c[name] for name in Row._fields if name in table.c]
@@ -94,7 +110,11 @@ class Queue:
         self._take = rows.where(chosen, due).order_by(table.c.id).with_for_update(skip_locked=True)
         self._lock = rows.where(this).with_for_update()
         self._update = table.update().where(*mine, this)
-        self._delete = table.delete().where(*mine, this)
+        # MySQL may scan for a list of keys, so there each row gets a statement.
+        self._one_by_one = database.kind == "mysql"
+        listed = this if self._one_by_one else chosen
+        self._postpone = table.update().where(*mine, listed)
+        self._delete = table.delete().where(*mine, listed)
         self._expire = self._delete.where(due)
 
     def claim(self, most: int, lease_ms: int, skip: Collection[str] = ()) -> list[Row]:
@@ -106,7 +126,7 @@ class Queue:
         with self.database.transaction() as connection:
             taken = connection.execute(self._take, {"ids": ids, "now_ms": now_ms()})
             rows = [Row(*values) for values in taken]
-            self.postpone(connection, (row.id for row in rows), now_ms() + lease_ms)
+            self.postpone(connection, [row.id for row in rows], now_ms() + lease_ms)
             connection.commit()
         return rows
 
@@ -114,9 +134,8 @@ class Queue:
         """Delete rows that are due, and count those that were found."""
         found = sorted(id for id, _ in self._due(most))
         if found:
-            now = now_ms()
             with self.database.transaction() as connection:
-                connection.execute(self._expire, [{"this_id": id, "now_ms": now} for id in found])
+                self._for_each(connection, self._expire, found, now_ms=now_ms())
                 connection.commit()
         return len(found)
 
@@ -129,15 +148,23 @@ class Queue:
         if changes:
             connection.execute(self._update, changes)
 
-    def postpone(self, connection: Connection, ids: Iterable[str], due_ms: int) -> None:
-        self.change(connection, [{"this_id": id, "due_ms": due_ms} for id in ids])
+    def postpone(self, connection: Connection, ids: Sequence[str], due_ms: int) -> None:
+        self._for_each(connection, self._postpone, ids, due_ms=due_ms)
 
     def delete(self, connection: Connection, ids: Sequence[str]) -> None:
-        if ids:
-            connection.execute(self._delete, [{"this_id": id} for id in ids])
+        self._for_each(connection, self._delete, ids)
+
+    def _for_each(
+        self, connection: Connection, statement: Executable, ids: Sequence[str], **values: int
+    ) -> None:
+        if ids and self._one_by_one:
+            connection.execute(statement, [{"this_id": id, **values} for id in ids])
+        elif ids:
+            connection.execute(statement, {"ids": ids, **values})
 
     def _due(self, most: int) -> list[tuple[str, int]]:
-        # Only reads, so that an idle relay never takes SQLite's write lock.
-        with self.database.sync_engine.connect() as connection:
+        # Only reads, so that an idle relay never takes SQLite's write lock. It commits,
+        # since psycopg drops a connection's prepared statements at a rollback.
+        with self.database.sync_engine.begin() as connection:
             found = connection.execute(self._peek, {"now_ms": now_ms(), "most": most})
             return [(id, size) for id, size in found]

@@ -44,6 +44,8 @@ class Receiver:
                 # An empty batch lets the last one be acknowledged before we wait for room.
                 if batch := await anext(batches):
                     await self._runtime.in_database(self._applier.store, batch)
+                    if len(batch) > 1:  # A sign of a backlog: take no more until there is room.
+                        self._caught_up.clear()
                     self._pace.wake()
                 elif not self._runtime.stopping.is_set():
                     await self._caught_up.wait()

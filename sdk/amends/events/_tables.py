@@ -28,7 +28,7 @@ def _queue(name: str, metadata: MetaData, *columns: Any) -> Table:
         # When a relay should next take the row, or delete it. NULL parks it for an operator.
         Column("due_ms", BigInteger),
         *columns,
-        Index(f"{name}_due", "service", "lane", "due_ms", "id"),
+        Index(f"{name}_due", "lane", "service", "due_ms", "id"),
         **INNODB,
     )
 
@@ -56,7 +56,7 @@ def _first_tables() -> MetaData:
         Column("received_ms", BigInteger, nullable=False),
         # The earlier event that this one is held for.
         Column("waits_for", exact_text(32)),
-        Index("amends_inbox_waits_for", "service", "waits_for"),
+        Index("amends_inbox_waits_for", "waits_for"),
     )
     _queue("amends_version_files", first, Column("latest", LONG_TEXT, nullable=False))
     return first
