@@ -1,0 +1,1 @@
+"""Amends against its peers and against itself. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""The processes under measurement. The peers' programs run in an environment without Amends."""

@@ -1,0 +1,1 @@
+"""Each system, deployed as its processes."""
