@@ -78,7 +78,7 @@ class BaseContext:
     @property
     def progress(self) -> Any:
         """What the last `Pending` carried, in JSON's own types. None on the first run."""
-        return self.progress_as(Any)  # type: ignore[arg-type]
+        return self.progress_as(Any)
 
     def progress_as(self, type: type[T]) -> T | None:
         """`progress`, read as that type."""

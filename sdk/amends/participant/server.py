@@ -59,10 +59,12 @@ class Server:
         on_stop: Callable[[float], None],
     ) -> None:
         self._on_stop: Callable[[float], None] | None = on_stop
-        self._threads: Any = Threads("amends-call")
+        # gRPC asks for a ThreadPoolExecutor, and calls only `submit`.
+        threads: Any = Threads("amends-call")
+        self._threads: Threads = threads
         options = {**dict(SERVER), "grpc.so_reuseport": int(share_port)}
         self._server = grpc.server(
-            self._threads, options=list(options.items()), maximum_concurrent_rpcs=_MAX_CALLS
+            threads, options=list(options.items()), maximum_concurrent_rpcs=_MAX_CALLS
         )
         add_ParticipantServiceServicer_to_server(service, self._server)  # type: ignore[arg-type]
         self._health = health.HealthServicer()

@@ -109,14 +109,14 @@ class Scheduler:
         else:
             time.sleep(seconds)
 
-    def call_blocking(self, function: Callable[..., T], *args: Any) -> T:
+    def call_blocking(self, function: Callable[..., object], *args: Any) -> object:
         """Call a function that may block for long, and keep the event loop free."""
         if not self.is_async:
             return function(*args)
         future = self._threads.submit(contextvars.copy_context().run, _caught, function, *args)
         return _unwrap(await_only(asyncio.wrap_future(future)))
 
-    def call_async(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    def call_async(self, function: Callable[..., Awaitable[object]], *args: Any) -> object:
         """Await a function in a task of its own, so that cancelling it cancels nothing of ours."""
 
         async def caught() -> tuple[Any, BaseException | None]:
@@ -171,7 +171,7 @@ def _caught(function: Callable[..., Any], *args: Any) -> tuple[Any, BaseExceptio
         return None, error
 
 
-def _unwrap(outcome: tuple[T, BaseException | None]) -> T:
+def _unwrap(outcome: tuple[object, BaseException | None]) -> object:
     result, error = outcome
     if error is not None:
         raise error
