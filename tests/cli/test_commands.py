@@ -150,6 +150,7 @@ def test_a_stuck_step_is_explained_and_resolved_by_hand(amends, client, bank, id
     output = ["--output", '{"sent": true}']
     ran = amends("resolve", id, "bank.notify", "done", *output, "-m", "phoned", "--actor", "ops")
     assert ran.code == 0 and "resolved as done" in ran.out
+    assert "amends resolve" not in amends("show", id).out
     result = client.wait(id, timeout=timedelta(minutes=2))
     assert result.output("bank.notify") == {"sent": True}
     asked = {event.kind: event for event in result.history}

@@ -95,7 +95,7 @@ def print_next_steps(transaction: Transaction) -> None:
             f"  {command_line('abort', id, options='--override-restored')}",
         ]
     for step in transaction.steps.values():
-        if step.activity and step.activity.stuck:
+        if step.activity and step.activity.stuck and step.activity.wait_reason != "resolving":
             outcome = {"compensate": "compensated", "confirm": "confirmed"}.get(step.activity.phase)
             if outcome is None or (step.kind == "pivot" and outcome == "compensated"):
                 outcome = "OUTCOME"

@@ -274,6 +274,8 @@ class Transaction:
         if step is None:
             return "It is open, and waits for a commit or an abort" if self.open else ""
         activity = Activity.from_proto(step.activity)
+        if activity.wait_reason is WaitReason.RESOLVING:
+            return f"{step.name} was resolved by hand, and waits for its last command to expire"
         reason = f" ({activity.wait_reason.replace('_', ' ')})" if activity.wait_reason else ""
         error = f": {activity.last_error}" if activity.last_error else ""
         return f"It waits to {activity.phase} {step.name}{reason}{error}"
