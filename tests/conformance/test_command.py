@@ -9,10 +9,9 @@ import pytest
 from click.testing import CliRunner
 from google.protobuf.any_pb2 import Any
 
-from amends._shared.security import Tls
 from amends_coordinator.cli import main
-from tests.client.certificates import self_signed
 from tests.conformance.handmade import GOOD, REFUSED, Wallet
+from tests.support.certificates import Authority
 from tests.support.waiting import free_port
 
 QUICK = ["--as", "saga", "--race-rounds", "1", "--payload", GOOD]
@@ -111,12 +110,13 @@ def test_a_token_is_sent_and_never_shown(tmp_path):
 
 
 def test_tls_and_a_client_certificate_are_used(tmp_path):
-    server, client = self_signed(tmp_path, "wallet"), self_signed(tmp_path, "coordinator")
-    options = [*QUICK, "--yes", "--ca", server[0]]
-    with Wallet().serving(Tls(*server, client_ca=client[0]).credentials()) as address:
+    authority = Authority(tmp_path)
+    client = authority.issue("coordinator")
+    options = [*QUICK, "--yes", "--ca", authority.certificate]
+    with Wallet().serving(authority.server_tls(verify_clients=True).credentials()) as address:
         in_clear = conformance(address, *QUICK, "--yes")
         nameless = conformance(address, *options)
-        known = conformance(address, *options, "--cert", client[0], "--key", client[1])
+        known = conformance(address, *options, "--cert", client.certificate, "--key", client.key)
     assert (in_clear.exit_code, nameless.exit_code, known.exit_code) == (2, 2, 0)
     assert "whether it needs TLS" in in_clear.stderr
 
