@@ -24,7 +24,8 @@ pytestmark = pytest.mark.nats
 
 
 @pytest.mark.parametrize(
-    "database_kind", ["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)]
+    "database_kind",
+    ["sqlite", pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.slow])],
 )
 def test_a_service_killed_at_any_point_applies_each_committed_event_once(
     engine, broker, nats_server

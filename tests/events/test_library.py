@@ -9,9 +9,10 @@ from amends.events.nats import Nats
 from amends_demo.library import running, tables
 from amends_demo.library.orchestrated import loan_plan
 from amends_demo.library.work import loan_failing_at
+from amends_demo.runner.processes import reserved_port
 from tests.support.coordinator import Coordinator
 from tests.support.nats import NatsServer
-from tests.support.waiting import free_port, wait_until
+from tests.support.waiting import wait_until
 
 UNDOS = {"put back", "refunded", "removed", "corrected"}
 FAILURE_POINTS = (None, 1, 2, 3, 4)
@@ -19,10 +20,7 @@ FAILURE_POINTS = (None, 1, 2, 3, 4)
 
 @pytest.fixture(scope="module")
 def addresses():
-    ports = set()
-    while len(ports) < len(tables.TABLE_OF):
-        ports.add(free_port())
-    return {name: f"127.0.0.1:{port}" for name, port in zip(tables.TABLE_OF, ports, strict=True)}
+    return {name: f"127.0.0.1:{reserved_port()}" for name in tables.TABLE_OF}
 
 
 @pytest.fixture(scope="module")

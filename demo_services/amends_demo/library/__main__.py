@@ -19,8 +19,8 @@ from amends_demo.runner.processes import (
     DemoFailed,
     Interrupted,
     Processes,
-    free_ports,
     is_listening,
+    reserved_port,
     signals_interrupt,
 )
 
@@ -85,8 +85,8 @@ def _play(style: str, folder: Path) -> dict[str, object]:
 def _orchestrated(
     databases: Databases, processes: Processes, folder: Path
 ) -> Iterator[running.RequestLoan]:
-    port, *ports = free_ports(1 + len(databases))
-    addresses = {name: f"127.0.0.1:{each}" for name, each in zip(databases, ports, strict=True)}
+    port = reserved_port()
+    addresses = {name: f"127.0.0.1:{reserved_port()}" for name in databases}
     arguments = ["serve", f"--listen=127.0.0.1:{port}", "--database=sqlite:///coordinator.db"]
     arguments += [f"--participant={name}={address}" for name, address in addresses.items()]
     processes.start("coordinator", "amends_coordinator", arguments)
@@ -107,7 +107,7 @@ def _choreographed(
     program = shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")
     if program is None:
         raise DemoFailed("The choreographed style needs nats-server. Install it on your PATH.")
-    [port] = free_ports(1)
+    port = reserved_port()
     command = [program, "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", str(folder)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
         try:
