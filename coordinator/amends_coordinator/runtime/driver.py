@@ -16,9 +16,9 @@ from amends_coordinator.runtime.waiters import Waiter, Waiters
 from amends_coordinator.runtime.writer import Write, Writer
 from amends_coordinator.store.log import Log
 
-# C2. With a round every 100 ms, progress is in the log within about 200 ms.
-ROUND_SECONDS = 0.1
-_LAZY_SAVE_MS = 90
+# C2. Together these put progress in the log within about 200 ms.
+ROUND_SECONDS = 0.05
+_LAZY_SAVE_MS = 145
 # A transaction with nothing to do for this long goes back to the log (C7).
 _PARK_MS = 1000
 # About what a step takes in memory, besides its payload.

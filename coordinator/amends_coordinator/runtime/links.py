@@ -35,6 +35,10 @@ FULL_QUEUE = 2048
 _RECONNECT_PAUSE_SECONDS = 0.1
 # Calls on a channel that the configuration has replaced get this long to end.
 _OLD_CHANNEL_SECONDS = 60.0
+# Where even a participant's quickest answers are slow, it has a backlog, and a command would only
+# wait there. It waits here instead, for this share of that time, and so gets company in its call.
+_GATHER_SHARE = 10
+_MAX_GATHER_MS = 10
 
 Job = tuple[Hold, Attempt]
 
@@ -68,6 +72,7 @@ class Link:
         self._around = around
         self._loop = asyncio.get_running_loop()
         self._is_flush_due = False
+        self._latencies_ms = deque([0], maxlen=8)
         self._can_batch = True
         self._limit = 0
         self._reconnecting: asyncio.Task[None] | None = None
@@ -137,8 +142,12 @@ class Link:
             self.blocked[hold] = None
 
     def _flush_soon(self) -> None:
-        if not self._is_flush_due:
-            self._is_flush_due = True
+        if self._is_flush_due:
+            return
+        self._is_flush_due = True
+        if self.in_flight and (gather_ms := min(self._latencies_ms) // _GATHER_SHARE):
+            self._loop.call_later(min(gather_ms, _MAX_GATHER_MS) / 1000, self._flush)
+        else:
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
@@ -181,6 +190,7 @@ class Link:
         try:
             async for replies in channel.send(request, timeout_ms / 1000):
                 now = around.clock()
+                self._latencies_ms.append(max(now - jobs[0][1].sent_ms, 0))
                 for index, response in replies:
                     if job := waiting.pop(index, None):
                         hold, attempt = job
