@@ -11,6 +11,9 @@ from typing import Any
 
 from amends._shared.exporting import configure_tracing
 from amends_coordinator.api.server import Server
+from amends_coordinator.monitoring.logs import Narrator, configure_logging
+from amends_coordinator.monitoring.monitors import SERVICE_NAME, monitoring
+from amends_coordinator.monitoring.tally import Tally
 from amends_coordinator.runtime.node import Node
 from amends_coordinator.runtime.threads import LogUnavailable
 from amends_coordinator.settings import Settings, SettingsError, load_settings
@@ -32,8 +35,7 @@ _RELOADED = {"participants", "operator_names"} | {
 
 def run(file: Path | None, options: dict[str, Any]) -> None:
     settings = load_settings(file, options)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(logging.INFO)
+    configure_logging(settings.log_level, settings.log_format)
     with Log(settings.database.get_secret_value()) as log:
         if not run_loop(_serve(settings, log, file, options)):
             logger.error("Stopped without handing over. The log has all that was acknowledged.")
@@ -43,31 +45,35 @@ def run(file: Path | None, options: dict[str, Any]) -> None:
 
 async def _serve(settings: Settings, log: Log, file: Path | None, options: dict[str, Any]) -> bool:
     try:
-        provider = configure_tracing("amends-coordinator")
+        provider = configure_tracing(SERVICE_NAME)
     except ValueError as error:
         raise SettingsError(str(error)) from None
-    node = Node(settings, log, tracer_provider=provider)
+    tally = Tally()
+    listener = Narrator(tally) if logger.isEnabledFor(logging.DEBUG) else tally
+    node = Node(settings, log, tracer_provider=provider, listener=listener)
     server = Server(node)
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-    try:
-        await node.start()
-    except LogUnavailable as error:
-        raise LogError(str(error)) from None
-    await server.start()
-    node.tasks.repeat(_RELOAD_SECONDS, _Reloader(node, server, file, options).check)
-    _tune_collector()
-    logger.info(
-        "Listening on %s, with the log in %s. Participants: %s.",
-        server.address,
-        log.location,
-        ", ".join(settings.participants) or "none yet; add one with --participant NAME=ADDRESS",
-    )
-    endings = [asyncio.create_task(event.wait()) for event in (stop, node.tasks.crashed)]
-    await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-    is_clean = await node.stop()
-    await server.stop()
+    # After the API's port, so that a second coordinator is told of that one.
+    with monitoring(node, server.access, tally):
+        try:
+            await node.start()
+        except LogUnavailable as error:
+            raise LogError(str(error)) from None
+        await server.start()
+        node.tasks.repeat(_RELOAD_SECONDS, _Reloader(node, server, file, options).check)
+        _tune_collector()
+        logger.info(
+            "Listening on %s, with the log in %s. Participants: %s.",
+            server.address,
+            log.location,
+            ", ".join(settings.participants) or "none yet; add one with --participant NAME=ADDRESS",
+        )
+        endings = [asyncio.create_task(event.wait()) for event in (stop, node.tasks.crashed)]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        is_clean = await node.stop()
+        await server.stop()
     logger.info("Stopped.")
     return is_clean
 

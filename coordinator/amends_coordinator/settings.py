@@ -4,7 +4,8 @@ import json
 import tomllib
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -51,6 +52,36 @@ def _address(value: str) -> str:
     return value
 
 
+def _http_address(value: object) -> str:
+    # In TOML, false is the natural way to say "off".
+    word = str(value).strip().lower()
+    if word in ("auto", "off", "false"):
+        return "auto" if word == "auto" else "off"
+    if word.startswith("unix:") or ":" not in word:
+        raise ValueError('Write HOST:PORT, "auto" or "off".')
+    return _address(str(value))
+
+
+def _web_url(value: object) -> object:
+    """An empty variable unsets it. The error does not quote it, since it may hold a secret."""
+    if not isinstance(value, str):
+        return value
+    if not (url := value.strip()):
+        return None
+    try:
+        parts = urlsplit(url)
+        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_whole = False
+    if not (is_whole and url.isascii() and url.isprintable() and " " not in url):
+        raise ValueError("It must be an http:// or https:// URL, in ASCII and with no spaces.")
+    return url
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def _participant_name(name: str) -> str:
     if not 0 < len(name) <= MAX_NAME_CHARS or "." in name or UNPRINTABLE.search(name):
         raise ValueError(f"A name has 1 to {MAX_NAME_CHARS} characters, and no dot.")
@@ -75,6 +106,7 @@ def participant_tables(value: Any) -> Any:
 
 Span = Annotated[timedelta, BeforeValidator(_duration)]
 Address = Annotated[str, AfterValidator(_address)]
+HttpAddress = Annotated[str, BeforeValidator(_http_address)]
 
 
 def _tokens(inline: SecretStr | None, file: Path | None) -> list[str]:
@@ -155,6 +187,19 @@ class Settings(BaseSettings):
     operator_token_file: FilePath | None = None
     insecure: bool = False
 
+    # "auto" is loopback: the usual port where `listen` has its usual one, and else a free one.
+    dashboard_listen: HttpAddress = "auto"
+    metrics_listen: HttpAddress = "auto"
+    # The names by which those two are reached, where there are no credentials.
+    http_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = []
+    trace_url: Annotated[str | None, BeforeValidator(_web_url)] = None
+    alert_webhook: Annotated[SecretStr | None, BeforeValidator(_web_url)] = None
+    alert_interval: Span = timedelta(seconds=30)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = (
+        "info"
+    )
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(_lower)] = "text"
+
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
         # `load_settings` merges the sources, once their short forms are expanded.
@@ -189,7 +234,9 @@ class Settings(BaseSettings):
             raise ValueError("operator_names names client certificates, so it needs tls_client_ca.")
         if set(self.read_caller_tokens()) & set(self.read_operator_tokens()):
             raise ValueError("Callers and operators share a token. Give each their own.")
-        self.check_exposure(self.listen)
+        for address in (self.listen, self.dashboard_listen, self.metrics_listen):
+            if address not in ("auto", "off"):
+                self.check_exposure(address)
         for name, participant in self.participants.items():
             is_private = participant.uses_tls or is_loopback(participant.address) or self.insecure
             if participant.read_token() and not is_private:

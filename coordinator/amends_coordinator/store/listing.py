@@ -64,7 +64,7 @@ def summarize_stuck(log: Log, wanted: api.Filter) -> api.SummarizeStuckResponse:
     groups: dict[tuple[str, str, int, str], api.StuckGroup] = {}
     rows: list[Any] = sorted(log.read(query), key=lambda row: row[-1])
     for participant, action, phase, error, count, example, since_ms in rows:
-        key = (participant, action, phase, _WORD_WITH_DIGIT.sub("#", error))
+        key = (participant, action, phase, error_pattern(error))
         if key not in groups:
             groups[key] = api.StuckGroup(
                 participant=participant,
@@ -78,6 +78,11 @@ def summarize_stuck(log: Log, wanted: api.Filter) -> api.SummarizeStuckResponse:
     largest = sorted(groups.values(), key=lambda group: -group.count)
     total = sum(group.count for group in largest)
     return api.SummarizeStuckResponse(groups=largest[:_MAX_GROUPS], total=total)
+
+
+def error_pattern(error: str) -> str:
+    """The same for errors that differ only in numbers and ids."""
+    return _WORD_WITH_DIGIT.sub("#", error)
 
 
 def _states(wanted: api.Filter) -> list[int]:

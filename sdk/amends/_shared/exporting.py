@@ -22,7 +22,7 @@ def configure_tracing(service_name: str) -> "TracerProvider | None":
     application has installed a provider already, that one is returned as it is.
     `OTEL_SERVICE_NAME` overrides `service_name`.
     """
-    names = _exporter_names()
+    names = exporter_names("TRACES")
     if not names:
         return None
     from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
@@ -45,15 +45,24 @@ def _setting(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 
 
-def _otlp_setting(name: str) -> str:
-    return _setting(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or _setting(f"OTEL_EXPORTER_OTLP_{name}")
+def _otlp_setting(signal: str, name: str) -> str:
+    return _setting(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or _setting(f"OTEL_EXPORTER_OTLP_{name}")
 
 
-def _exporter_names() -> list[str]:
+def exporter_names(signal: str) -> list[str]:
+    """Those that the variables ask for. `signal` is TRACES or METRICS."""
     if _setting("OTEL_SDK_DISABLED") == "true":
         return []
-    asked = _setting("OTEL_TRACES_EXPORTER") or ("otlp" if _otlp_setting("ENDPOINT") else "")
+    implied = "otlp" if _otlp_setting(signal, "ENDPOINT") else ""
+    asked = _setting(f"OTEL_{signal}_EXPORTER") or implied
     return [name for name in map(str.strip, asked.split(",")) if name not in ("", "none")]
+
+
+def otlp_protocol(signal: str) -> str:
+    protocol = _otlp_setting(signal, "PROTOCOL") or "grpc"
+    if protocol not in ("grpc", "http/protobuf"):
+        raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Use grpc or http/protobuf.")
+    return protocol
 
 
 def _exporter(name: str) -> "SpanExporter":
@@ -63,16 +72,13 @@ def _exporter(name: str) -> "SpanExporter":
         return ConsoleSpanExporter()
     if name != "otlp":
         raise ValueError(f"OTEL_TRACES_EXPORTER names {name!r}. Use otlp, console or none.")
-    protocol = _otlp_setting("PROTOCOL") or "grpc"
-    if protocol == "grpc":
+    if otlp_protocol("TRACES") == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter()
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter()
-    raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Use grpc or http/protobuf.")
+    return over_http.OTLPSpanExporter()
 
 
 def _flush_at_exit(provider: "TracerProvider") -> None:

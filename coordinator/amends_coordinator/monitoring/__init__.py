@@ -1,0 +1,1 @@
+"""What a coordinator tells the outside about itself: metrics, alerts and log lines."""
