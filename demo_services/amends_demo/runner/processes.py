@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -47,12 +47,18 @@ def signals_interrupt() -> Iterator[None]:
             signal.signal(each, handler)
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for probe in probes:
-            probe.bind(("127.0.0.1", 0))
-        return [probe.getsockname()[1] for probe in probes]
+def reserved_port() -> int:
+    """A free port that stays free while a slow process starts.
+
+    A connection that has just closed keeps the system from handing its port to anyone else for
+    a while, yet a server that asks for the port by number still gets it.
+    """
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()),
+    ):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])
 
 
 def is_listening(port: int) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from amends import Client
 from amends_demo import shop, travel
 from amends_demo.books import sqlite_database
-from amends_demo.runner.processes import Processes, free_ports, is_listening
+from amends_demo.runner.processes import Processes, is_listening, reserved_port
 from amends_demo.shop import card_provider
 
 COORDINATOR = "coordinator"
@@ -20,8 +20,7 @@ _WEBHOOK = "webhook"
 
 class Stage:
     def __init__(self, folder: Path, processes: Processes) -> None:
-        names = (COORDINATOR, *SERVICES, _WEBHOOK)
-        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self._ports = {name: reserved_port() for name in (COORDINATOR, *SERVICES, _WEBHOOK)}
         self.folder = folder
         self.processes = processes
         self.databases = {name: sqlite_database(folder, name) for name in SERVICES}
