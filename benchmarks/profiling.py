@@ -83,6 +83,8 @@ class _Sampler:
         self._before = self._cpu_by_thread()
         self._output = folder / f"{pid}.samples"
         options = ["--format=raw", "--threads", "--full-filenames", "--nolineno", "--rate=97"]
+        # Pausing it for each sample would double its CPU time.
+        options.append("--nonblocking")
         self._spy = cleanup.enter_context(
             subprocess.Popen(
                 [program, "record", f"--pid={pid}", f"--output={self._output}", *options],

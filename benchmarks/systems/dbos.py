@@ -28,8 +28,11 @@ class DbosDeployment(Deployment):
         for index in range(self.setup.processes):
             command = [*app, self.log.url, self.business.url, f"executor-{index}"]
             self.callers.append(self.spawn("application", command, talks=True))
-            # One at a time, since the first creates the tables.
-            self.callers[-1].receive()
+            if index == 0:
+                # It creates the tables.
+                self.callers[0].receive()
+        for caller in self.callers[1:]:
+            caller.receive()
 
     def count_finished(self) -> int:
         query = "SELECT count(*) FROM dbos.workflow_status WHERE status = 'SUCCESS'"

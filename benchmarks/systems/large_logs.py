@@ -27,8 +27,8 @@ _JOB = Job(action="empty")
 _ORIGINALS = [f"original-{saga}" for saga in range(_JOB.refuse_every)]
 # Past the default retention.
 _EXPIRED_AGE = timedelta(days=8)
-# More than clean-up deletes in a run of the default length.
-_EXPIRED_COUNT = 20_000
+# More than clean-up can delete.
+_EXPIRED_PER_SECOND = 10_000
 
 _t = transactions.c
 
@@ -99,7 +99,7 @@ class RetainingDeployment(_Filled):
         # By uid, since clean-up changes `retained_ms` where it only puts a deletion off.
         day_ago = uid_floor(int((time.time() - 86_400) * 1000))
         expired = _t.state.in_([STATE_COMMITTED, STATE_ABORTED]) & (_t.uid < day_ago)
-        backlog = min(self.count * 10, _EXPIRED_COUNT)
+        backlog = round((job.seconds + 1) * _EXPIRED_PER_SECOND)
         fill(self.log, _ORIGINALS, backlog, age=_EXPIRED_AGE, first=self.count)
         wait_until(lambda: self.count_where(expired) < backlog, "clean-up to begin", pause=0.05)
         before = self.count_where(expired)

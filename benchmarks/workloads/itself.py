@@ -83,11 +83,12 @@ def large_log(bench: Bench) -> Result:
         Entrant("an empty log", Retaining(0), EMPTY),
     )
     deleted = bench.deploy(setup).deleted_by_run[1 : 1 + len(large.runs)]
+    added = sum(run.sagas for run in large.runs)
     return Result(
         title="A large log",
         rows=[large, small],
         targets=[_keeps("throughput, against an empty log", _ratio(large, small), 0.9)],
-        notes=[f"Clean-up deleted {', '.join(f'{n:,}' for n in deleted)} in the rounds."],
+        notes=[f"Clean-up deleted {sum(deleted):,} while {added:,} were added."],
     )
 
 
