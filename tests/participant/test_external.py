@@ -1,6 +1,8 @@
 import subprocess
 import sys
 import threading
+import time
+from asyncio import CancelledError
 from datetime import timedelta
 
 import pytest
@@ -22,6 +24,10 @@ from tests.participant.rig import (
     write,
 )
 from tests.support.waiting import wait_until
+
+
+def an_hour_ahead():
+    return time.time() + 3600
 
 
 class Outside:
@@ -164,25 +170,26 @@ def test_an_interrupted_undo_or_confirm_runs_again(rig, ending, name):
 def test_only_the_current_attempt_stores_its_result(rig):
     gate = Gate()
     Outside(rig, lambda ctx: gate.pass_through() or "old", "new")
-    with Rig(rig.storage, rig.storage.url) as ahead:
-        ahead.running = ahead.enter_context(rig.bank.copy(clock=lambda: 2e9))
-        old = rig.in_background(execute(expires=3e9))
+    with rig.bank.copy(clock=an_hour_ahead) as ahead:
+        old = rig.in_background(execute())
         gate.wait_until_reached()
-        new = ahead.send(execute(expires=3e9))
+        new = ahead.handle(execute())
         gate.open()
     assert new.done.output.json == '"new"'
     assert old.result() == new
     assert rig.effects() == ["charge"]
 
 
-@pytest.mark.parametrize("result", ["late", TimeoutError()])
-def test_an_attempt_that_ends_after_the_undo_repeats_it_until_it_succeeds(any_rig, result):
+@pytest.mark.parametrize(
+    ("result", "failure"), [("late", OSError()), (TimeoutError(), CancelledError())]
+)
+def test_an_attempt_that_ends_after_the_undo_repeats_it_until_it_succeeds(any_rig, result, failure):
     gate = Gate()
-    outside = Outside(any_rig, lambda ctx: gate.pass_through() or result, undos=[None, OSError()])
+    outside = Outside(any_rig, lambda ctx: gate.pass_through() or result, undos=[None, failure])
     late = any_rig.in_background(execute())
     gate.wait_until_reached()
-    with any_rig.bank.copy(clock=lambda: 2e9) as ahead:
-        assert outcome(ahead.handle(compensate(expires=3e9))) == "undone"
+    with any_rig.bank.copy(clock=an_hour_ahead) as ahead:
+        assert outcome(ahead.handle(compensate())) == "undone"
     gate.open()
     assert outcome(late.result()) == "refused"
     assert outside.calls == ["void None", "charge", "void None", "void None"]
@@ -196,8 +203,8 @@ def test_an_undo_that_began_before_a_late_attempt_ended_does_not_count(rig):
     )
     late = rig.in_background(execute())
     charging.wait_until_reached()
-    with rig.bank.copy(clock=lambda: 2e9) as ahead:
-        early_undo = rig.threads.submit(ahead.handle, compensate(expires=3e9))
+    with rig.bank.copy(clock=an_hour_ahead) as ahead:
+        early_undo = rig.threads.submit(ahead.handle, compensate())
         voiding.wait_until_reached()
         charging.open()
         assert outcome(late.result()) == "refused"

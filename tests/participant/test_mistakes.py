@@ -149,6 +149,7 @@ def lock_in_savepoint(ctx):
         ("transactional", lambda ctx: throw(RetryLater(timedelta(1))), "RetryLater(delay=...)"),
         ("transactional", lambda ctx: ctx.lock("x", wait=5), "wait= takes a timedelta"),
         ("transactional", lambda ctx: ctx.lock("x", wait=None), "wait= takes a timedelta"),
+        ("transactional", lambda ctx: throw(RetryLater(delay=timedelta.max)), "to 100 years"),
         ("transactional", lock_in_savepoint, "outside begin_nested"),
         ("transactional", lambda ctx: ctx.sesion, "no attribute 'sesion'"),
         (

@@ -20,7 +20,7 @@ from sqlalchemy.exc import IntegrityError
 
 from amends import Refuse, SetupError
 from amends._shared.limits import MAX_PAYLOAD_BYTES
-from amends.participant import dispatcher, handling, runner
+from amends.participant import dispatcher, handling, runner, service
 from amends.v1 import participant_pb2 as pb
 from tests.participant.rig import (
     LONG,
@@ -103,6 +103,39 @@ def test_a_slow_transactional_command_holds_back_no_other_reply(any_rig):
     firsts = {next(stream)[0], next(stream)[0]}
     gate.open()
     assert (firsts, next(stream)[0]) == ({1, 2}, 0)
+
+
+@only("sqlite")
+@pytest.mark.parametrize("shell", ["start", "aio"])
+def test_replies_wait_for_their_batch_only_under_load(rig, shell, monkeypatch):
+    monkeypatch.setattr(service, "GATHER_SECONDS", 10 * LONG)
+    load, last = Gate(), Gate()
+    rig.add_pay()
+    rig.bank.external("load", read_only=True)(lambda ctx: load.pass_through())
+    rig.bank.external("last", read_only=True)(lambda ctx: last.pass_through())
+    stub = rig.stub(own_server(rig, shell))
+    idle = stub.Batch(batch(execute("a.0"), execute("a.1", "last")), timeout=LONG)
+    assert len(next(idle).replies) == 1
+
+    loading = stub.Batch(batch(*(execute(f"b.{n}", "load") for n in range(8))))
+    wait_until(lambda: rig.states().count("attempting") == 9, "the load")
+    busy = stub.Batch(batch(execute("c.0"), execute("c.1", "last")), timeout=LONG)
+    wait_until(lambda: len(rig.effects()) == 2, "the quick step")
+    last.open()
+    sizes = [len(message.replies) for message in busy]
+    load.open()
+    assert sizes == [2]
+    assert (len(in_order(idle)), len(in_order(loading))) == (1, 8)
+
+
+@only("sqlite")
+def test_a_failure_outside_any_handler_stops_no_worker(rig):
+    rig.add_pay()
+    rig.bank.transactional("fail", read_only=True)(lambda ctx: 1 / 0)
+    with rig.bank.copy(on_error=lambda error: 1 / 0).start("127.0.0.1:0") as server:
+        stream = rig.stub(server.address).Batch(batch(execute("a.0", "fail"), execute("b.0")))
+        assert next(replies(stream))[0] == 1
+        stream.cancel()
 
 
 @pytest.fixture
@@ -270,8 +303,8 @@ def test_generated_bad_messages_get_answers_and_break_nothing(rig):
 def test_the_server_has_health_and_reflection(rig):
     server = rig.enter_context(rig.running.start("127.0.0.1:0"))
     with grpc.insecure_channel(server.address) as channel:
-        for service in ("", "amends.v1.ParticipantService"):
-            request = health_pb2.HealthCheckRequest(service=service)
+        for name in ("", "amends.v1.ParticipantService"):
+            request = health_pb2.HealthCheckRequest(service=name)
             status = health_pb2_grpc.HealthStub(channel).Check(request).status
             assert status == health_pb2.HealthCheckResponse.SERVING
         reflected = ProtoReflectionDescriptorDatabase(channel)

@@ -123,9 +123,8 @@ class Database:
         if not self.is_async:
             return self._administer(work)
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(
-                lambda: asyncio.run(greenlet_spawn(self._administer, work))
-            ).result()
+            result: T = thread.submit(asyncio.run, greenlet_spawn(self._administer, work)).result()
+        return result
 
     def _administer(self, work: Callable[[Connection], T]) -> T:
         pool = self.sync_engine.pool.recreate()

@@ -1,6 +1,7 @@
 """Queues commands, and runs each as soon as a worker of its kind is free."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections import deque
@@ -9,7 +10,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from amends._shared.limits import MAX_BATCH_ITEMS
-from amends.participant.errors import CommandError, SetupError
+from amends.participant.errors import CommandError, SetupError, describe
 from amends.participant.handling import Handling
 from amends.participant.job import Caller, Job
 from amends.participant.outcomes import RetryLater
@@ -18,10 +19,14 @@ from amends.participant.replies import Request, Response
 from amends.participant.runner import Runner
 from amends.participant.spans import Spans, end_span
 
+_log = logging.getLogger("amends.participant")
+
 # Commands past this many in the queues are answered "retry later".
 MAX_QUEUED = 8192
 MAX_EXTERNAL_ATTEMPTS = MAX_BATCH_ITEMS
 _MAX_SHARING = 64
+# Running and queued together.
+_BUSY_COMMANDS = 8
 
 
 class _Lane:
@@ -89,6 +94,10 @@ class Dispatcher:
         for lane, queued in ((self._transactional, transactional), (self._external, external)):
             if queued:
                 self._enqueue(lane, queued, may_block)
+
+    def is_busy(self) -> bool:
+        lanes = (self._transactional, self._external)
+        return sum(lane.workers + len(lane.queue) for lane in lanes) >= _BUSY_COMMANDS
 
     def handle(self, request: Request) -> Response:
         self._check_may_block()
@@ -175,7 +184,11 @@ class Dispatcher:
             if may_share(jobs[0]):
                 while queue and len(jobs) < _MAX_SHARING and may_share(queue[0]):
                     jobs.append(queue.popleft())
-            self._run(lane, jobs)
+            try:
+                self._run(lane, jobs)
+            except Exception as error:
+                # Such as from a span processor. The calls time out, and the worker must go on.
+                _log.error("Could not answer a command: %s", describe(error).message)
 
     def _run(self, lane: _Lane, jobs: list[Job]) -> None:
         wanted = []

@@ -138,7 +138,10 @@ class ExternalRunner:
         while True:
             try:
                 return work()
-            except Exception as error:
+            except (Crash, KeyboardInterrupt):
+                raise
+            # An async undo may fail with CancelledError, which is no Exception.
+            except BaseException as error:
                 is_last = scheduler.closing.is_set()
                 _log.log(
                     logging.ERROR if is_last else logging.WARNING,

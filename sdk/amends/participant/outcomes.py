@@ -12,6 +12,8 @@ from amends.participant.errors import CommandError
 
 T = TypeVar("T", default=Any, covariant=True)
 
+_LONGEST = timedelta(days=36_525)
+
 
 @dataclass(frozen=True, slots=True)
 class Done(Generic[T]):
@@ -71,5 +73,5 @@ class RetryLater(Exception):
 
 
 def check_duration(name: str, value: object) -> None:
-    if not (isinstance(value, timedelta) and value >= timedelta(0)):
-        raise CommandError("bad_duration", f"{name}= takes a timedelta that is not negative.")
+    if not (isinstance(value, timedelta) and timedelta(0) <= value <= _LONGEST):
+        raise CommandError("bad_duration", f"{name}= takes a timedelta of zero to 100 years.")

@@ -1,5 +1,6 @@
 """`Participant`: a service's actions, its database, and the ways to serve them."""
 
+import asyncio
 import dataclasses
 import logging
 import threading
@@ -198,6 +199,12 @@ class Participant:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
 
     def copy(
         self,

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import grpc
@@ -22,41 +24,57 @@ from amends.v1 import participant_pb2 as pb
 
 _log = logging.getLogger("amends.participant")
 
+# Under load, a reply waits at most this long for the rest of its batch. Sent alone, it would bring
+# the next step in a call of its own, and batches would shrink just when they are needed most.
+GATHER_SECONDS = 0.01
+
 Problem = tuple[grpc.StatusCode, str]
 
 
 class _Replies:
     """The answers to one Batch call, gathered from the workers."""
 
-    def __init__(self, count: int, wake: Callable[[], object]) -> None:
+    def __init__(self, count: int, dispatcher: Dispatcher, wake: Callable[[], object]) -> None:
         self.has_left = False
-        self.unsent = count
+        self._unsent = count
+        self._dispatcher = dispatcher
         self._wake = wake
         self._ready: deque[pb.BatchReply] = deque()
         self._lock = threading.Lock()
-        self._is_awaited = False
+        # How many ready answers the sender is waiting for, if it is.
+        self._awaited = 0
 
     def answer(self, job: Job, response: Response) -> None:
         outcome: dict[str, Any] = {job.phase.value: response}
         self._ready.append(pb.BatchReply(index=job.index, **outcome))
         with self._lock:
-            was_awaited, self._is_awaited = self._is_awaited, False
-        if was_awaited:
-            self._wake()
-
-    def must_wait(self) -> bool:
-        """If so, `wake` is called once, at the next answer."""
-        with self._lock:
-            self._is_awaited = not self._ready
-            return self._is_awaited
-
-    def take(self) -> pb.BatchResponse:
-        replies = take_batch(self._ready, pb.BatchReply.ByteSize)
-        self.unsent -= len(replies)
-        return pb.BatchResponse(replies=replies)
+            if not 0 < self._awaited <= len(self._ready):
+                return
+            self._awaited = 0
+        self._wake()
 
     def leave(self) -> None:
         self.has_left = True
+        self._wake()
+
+    def steps(self) -> Iterator[pb.BatchResponse | float | None]:
+        """What the sender does next: send a message, or wait that many seconds to be woken."""
+        while self._unsent and not self.has_left:
+            if self._must_wait_for(1):
+                yield None
+                continue
+            if self._dispatcher.is_busy() and self._must_wait_for(self._unsent):
+                yield GATHER_SECONDS
+                self._awaited = 0
+            replies = take_batch(self._ready, pb.BatchReply.ByteSize)
+            self._unsent -= len(replies)
+            yield pb.BatchResponse(replies=replies)
+
+    def _must_wait_for(self, count: int) -> bool:
+        with self._lock:
+            must_wait = len(self._ready) < count
+            self._awaited = count if must_wait else 0
+            return must_wait
 
 
 class _Service:
@@ -83,8 +101,9 @@ class _Service:
             Job(getattr(command, command.WhichOneof("request") or "execute"), index)
             for index, command in enumerate(request.commands)
         ]
-        replies = _Replies(len(jobs), wake)
-        self._dispatcher().submit(jobs, replies)
+        dispatcher = self._dispatcher()
+        replies = _Replies(len(jobs), dispatcher, wake)
+        dispatcher.submit(jobs, replies)
         return replies
 
     def _forget(self, request: pb.ForgetRequest) -> Future[None]:
@@ -109,20 +128,16 @@ class SyncService(_Service):
         self, request: pb.BatchRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.BatchResponse]:
         self._admit(request, context)
-        woken = threading.Semaphore(0)
-        replies = self._submit(request, woken.release)
-
-        def leave() -> None:
+        woken: SimpleQueue[None] = SimpleQueue()
+        replies = self._submit(request, partial(woken.put, None))
+        if not context.add_callback(replies.leave):
             replies.leave()
-            woken.release()
-
-        if not context.add_callback(leave):
-            leave()
-        while replies.unsent and not replies.has_left:
-            if replies.must_wait():
-                woken.acquire()
+        for step in replies.steps():
+            if isinstance(step, pb.BatchResponse):
+                yield step
             else:
-                yield replies.take()
+                with suppress(Empty):
+                    woken.get(timeout=step)
 
     def Forget(self, request: pb.ForgetRequest, context: grpc.ServicerContext) -> pb.ForgetResponse:
         self._admit(request, context)
@@ -158,13 +173,15 @@ class AsyncService(_Service):
 
         replies = self._submit(request, wake)
         try:
-            while replies.unsent:
-                if replies.must_wait():
-                    await woken.acquire()
+            for step in replies.steps():
+                if isinstance(step, pb.BatchResponse):
+                    yield step
                 else:
-                    yield replies.take()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(step):
+                            await woken.acquire()
         finally:
-            replies.leave()
+            replies.has_left = True
 
     async def Forget(self, request: pb.ForgetRequest, context: Any) -> pb.ForgetResponse:
         await self._admit(request, context)

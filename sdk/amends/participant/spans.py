@@ -31,11 +31,15 @@ class Spans:
     def start(self, job: Job) -> Span:
         command = job.command
         action = one_line(command.action, MAX_NAME_CHARS)
+        parent = telemetry.parent_context(command.traceparent, command.tracestate)
         span = self._tracer.start_span(
             telemetry.command_span_name(job.phase, self._participant, action),
-            telemetry.parent_context(command.traceparent, command.tracestate),
+            parent,
             SpanKind.SERVER,
         )
+        if span is trace.INVALID_SPAN:
+            # With no provider, older releases of the API drop the parent. Pass it on all the same.
+            return trace.get_current_span(parent)
         if span.is_recording():
             span.set_attributes(
                 {

@@ -82,7 +82,7 @@ class Scheduler:
 
     def adopt_running_loop(self) -> None:
         with self._lock:
-            if self._loop is None or self._loop.is_closed():
+            if self._loop is None or not self._loop.is_running():
                 self._loop = asyncio.get_running_loop()
 
     def is_on_loop(self) -> bool:
@@ -139,7 +139,7 @@ class Scheduler:
 
     def _event_loop(self) -> asyncio.AbstractEventLoop:
         with self._lock:
-            if self._loop is None or self._loop.is_closed():
+            if self._loop is None or not self._loop.is_running():
                 started: Future[asyncio.AbstractEventLoop] = Future()
                 stop = asyncio.Event()
 

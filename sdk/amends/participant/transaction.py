@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from sqlalchemy import Connection, Engine, RootTransaction, TextClause
 from sqlalchemy.exc import DBAPIError
@@ -29,10 +29,9 @@ def _lost() -> CommandError:
     )
 
 
-def session_ended() -> CommandError:
-    return CommandError(
-        "session_ended",
-        "ctx.session was used after its handler had ended. Open a session of your own.",
+def _session_ended() -> NoReturn:
+    raise CommandError(
+        "session_ended", "ctx.session was used after its handler had ended. Open one of your own."
     )
 
 
@@ -45,7 +44,8 @@ class GuardedConnection(Connection):
     _lent: RootTransaction | None = None
 
     def __init__(self, engine: Engine, *, reports_status: bool) -> None:
-        super().__init__(engine)
+        # False spares joining the engine's listeners, where it has none.
+        super().__init__(engine, _has_events=None if engine._has_events else False)
         self._reports_status = reports_status
         # psycopg's connection, where `libpq` can be used on it.
         self.direct: Any = None
@@ -174,6 +174,8 @@ class GuardedSession(Session):
 
     def discard(self) -> None:
         super().close()
+        # This also ends a reference cycle, which would leave each step's objects to the collector.
+        self.borrow = _session_ended
 
 
 class Loan:
@@ -199,7 +201,7 @@ class Loan:
 
     def connection(self) -> GuardedConnection:
         if self._is_over:
-            raise session_ended()
+            _session_ended()
         if not self._is_lent:
             self._connection.lend()
             self._is_lent = True
