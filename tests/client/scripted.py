@@ -35,6 +35,7 @@ class Scripted(coordinator_pb2_grpc.CoordinatorServiceServicer):
         # The method and the requests of each call.
         self.calls = []
         self.metadata = {}
+        self.listed = []
         self._threads = ThreadPoolExecutor(4)
         self._server = grpc.server(self._threads, options=[("grpc.so_reuseport", 0)])
         coordinator_pb2_grpc.add_CoordinatorServiceServicer_to_server(self, self._server)
@@ -61,6 +62,13 @@ class Scripted(coordinator_pb2_grpc.CoordinatorServiceServicer):
 
     def Get(self, request, context):
         return rpc.GetResponse(transaction=self._unary("Get", request, context))
+
+    def Retry(self, request, context):
+        return rpc.RetryResponse(transaction=self._unary("Retry", request, context))
+
+    def List(self, request, context):
+        rows = [rpc.TransactionSummary(id=id, state=pb.STATE_ABORTING) for id in self.listed]
+        return rpc.ListResponse(transactions=rows)
 
     def StartBatch(self, request, context):
         self._record("StartBatch", list(request.starts), context)

@@ -190,6 +190,26 @@ def test_a_call_moves_past_failed_nodes_with_one_id_and_stays(dead_address):
     assert [start.id for start in healthy.requests] == [first.id, second.id]
 
 
+def test_bulk_retry_goes_past_a_vanished_transaction_but_stops_when_not_allowed():
+    gone = failing(StatusCode.NOT_FOUND, "TRANSACTION_NOT_FOUND")
+
+    async def retry_all(address):
+        async with AsyncClient(address) as client:
+            return await client.retry_stuck(rate=10_000)
+
+    with Scripted(lambda request: (gone if request.id == "7" else committed)(request)) as server:
+        server.listed = [str(number) for number in range(100)]
+        report = asyncio.run(retry_all(server.address))
+        assert (report.retried, list(report.failed)) == (99, ["7"])
+        assert sorted(request.id for request in server.requests) == sorted(server.listed)
+
+        server.calls.clear()
+        server.answer = failing(StatusCode.PERMISSION_DENIED, "OPERATORS_ONLY")
+        with Client(server.address) as client, pytest.raises(NotAllowed):
+            client.retry_stuck(rate=50)
+        assert len(server.requests) == 5
+
+
 def test_with_no_coordinator_the_error_says_how_to_start_one(dead_address):
     with Client(dead_address) as client, pytest.raises(Unavailable) as caught:
         client.run(PLAN, timeout=None)

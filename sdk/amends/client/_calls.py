@@ -15,7 +15,7 @@ from amends._shared.telemetry import trace_fields
 from amends.client._cluster import Cluster
 from amends.client._durations import seconds_of
 from amends.client._enums import RESOLUTIONS, Resolution, number_of
-from amends.client._errors import NotFound, StillRunning, WrongState
+from amends.client._errors import CallError, NotFound, StillRunning, WrongState
 from amends.client._listings import (
     Filter,
     ParticipantStatus,
@@ -34,6 +34,8 @@ DEFAULT_TIMEOUT = timedelta(seconds=30)
 ALL_OUTPUTS = pb.View(max_output_bytes=MAX_VIEW_BYTES)
 _NO_OUTPUTS = pb.View(max_output_bytes=0)
 _LARGEST_PAGE = 1000
+_LARGEST_WAVE = 64
+_WAVE_SECONDS = 0.1
 
 
 class Calls:
@@ -181,7 +183,7 @@ class Calls:
     ) -> RetryReport:
         """For operators: retry each stuck transaction that matches, at most `rate` a second.
 
-        `on_progress` is called once they are listed, and after each one.
+        `on_progress` is called once they are listed, and then as the retries go on.
         """
         if not rate > 0:
             raise ValueError("rate= counts retries a second, and must be above zero.")
@@ -192,19 +194,27 @@ class Calls:
         tell = on_progress or (lambda report: None)
         tell(report)
         audit = rpc.Audit(actor=actor, note=note)
-        due = monotonic()
-        for id in report.matched:
+        # Retries go in waves, which share the coordinator's saves and hide the round trips.
+        size = math.ceil(min(rate * _WAVE_SECONDS, _LARGEST_WAVE))
+        transport, due = self._cluster.transport, monotonic()
+        for first in range(0, len(report.matched), size):
             if (early := due - monotonic()) > 0:
-                await self._cluster.transport.sleep(early)
-            # Time lost in a stall is not made up for with a burst.
-            due = max(due + 1 / rate, monotonic())
-            request = rpc.RetryRequest(id=id, audit=audit, view=_NO_OUTPUTS)
-            try:
-                await self._cluster.call("Retry", request)
-                report.retried += 1
-            except (NotFound, WrongState) as error:
-                report.failed[id] = str(error)
+                await transport.sleep(early)
+            # Counted from now, so time lost in a stall is not made up for with a burst.
+            due = monotonic() + size / rate
+            wave = report.matched[first : first + size]
+            errors = await transport.together([self._try_retry(id, audit) for id in wave])
+            fatal = None
+            for id, error in zip(wave, errors, strict=True):
+                if error is None:
+                    report.retried += 1
+                elif isinstance(error, NotFound | WrongState):
+                    report.failed[id] = str(error)
+                else:
+                    fatal = error
             tell(report)
+            if fatal:
+                raise fatal
         return report
 
     async def resolve(
@@ -253,6 +263,15 @@ class Calls:
     async def close(self) -> None:
         """Close the connections. Transactions that were started go on."""
         await self._cluster.transport.close()
+
+    async def _try_retry(self, id: str, audit: rpc.Audit) -> CallError | None:
+        try:
+            await self._cluster.call(
+                "Retry", rpc.RetryRequest(id=id, audit=audit, view=_NO_OUTPUTS)
+            )
+        except CallError as error:
+            return error
+        return None
 
     async def _decide(
         self, method: str, request: Any, audit: rpc.Audit, wait: timedelta | None

@@ -6,19 +6,23 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import grpc
 
 from amends._shared.channels import COORDINATOR_CHANNEL, Options
 from amends._shared.security import bearer, is_loopback
+from amends.client._blocking import complete
 from amends.client._errors import CallError
 from amends.client._faults import Fault
 from amends.client._start_queue import StartQueue
 from amends.v1.coordinator_pb2 import StartRequest
 from amends.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from amends.v1.transaction_pb2 import Transaction
+
+T = TypeVar("T")
 
 _ADDRESS = re.compile(r"unix:.+|(dns:(//[^/]*/)?)?[^\s/@]+:\d{1,5}")
 
@@ -65,6 +69,10 @@ class Transport(ABC):
     @abstractmethod
     def start(self, address: str, request: StartRequest, timeout: float) -> Awaitable[Transaction]:
         """`call` for Start, which a transport may batch."""
+
+    @abstractmethod
+    async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        """Run coroutines at the same time. They return their errors, and do not raise them."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
@@ -149,6 +157,10 @@ class BlockingTransport(Transport):
         started: Transaction = (await self.call(address, "Start", request, timeout)).transaction
         return started
 
+    async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        with ThreadPoolExecutor(len(calls), "amends-client") as threads:
+            return list(threads.map(complete, calls))
+
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251
 
@@ -198,6 +210,9 @@ class AsyncioTransport(Transport):
 
     def start(self, address: str, request: StartRequest, timeout: float) -> Awaitable[Transaction]:
         return self._queues[address].add(self._own_loop(), request, timeout)
+
+    async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        return await asyncio.gather(*calls)
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
