@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/amends
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 
-.PHONY: demo test test-full lint stubs check-stubs bench simulate chaos jaeger
+.PHONY: demo test test-full lint stubs check-stubs bench simulate chaos jaeger jaeger-build
 
 demo: $(VENV)/.base
 	$(BIN)/amends demo
@@ -32,6 +32,8 @@ JAEGER_PACKAGE := github.com/jaegertracing/jaeger/cmd/jaeger
 
 jaeger: $(JAEGER)
 	JAEGER_LISTEN_HOST=127.0.0.1 $(JAEGER)
+
+jaeger-build: $(JAEGER)
 
 $(JAEGER):
 	mkdir -p $(@D)/module && cd $(@D)/module && rm -f go.mod go.sum && go mod init jaeger-build && \

@@ -25,6 +25,8 @@ class Coordinator:
         self.process = None
         self._log_path = self.folder / f"coordinator-{next(_numbers)}.log"
         self._log_path.touch()
+        # It would only slow each start down.
+        settings.setdefault("dashboard_listen", "off")
         if participants:
             settings["participants"] = json.dumps(participants)
         self.env = {
