@@ -33,9 +33,10 @@ def demo(serve: bool, folder: Path | None, trace_url: str) -> None:
     Starts a coordinator, a shop and a travel agency on free local ports, each service a process
     with its own SQLite database. Exits with 0 only if money and stock add up at the end.
     """
-    if "{trace_id}" not in trace_url:
+    if "{trace_id}" not in trace_url or not trace_url.startswith(("http://", "https://")):
         raise click.BadParameter(
-            f"It needs {{trace_id}} in it, as in {JAEGER_TRACE_URL}.", param_hint="--trace-url"
+            f"Give a URL with {{trace_id}} in it, such as {JAEGER_TRACE_URL}.",
+            param_hint="--trace-url",
         )
     if folder:
         _prepare(folder)

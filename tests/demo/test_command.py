@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
@@ -69,6 +70,8 @@ def test_serving_keeps_it_up_for_the_commands_that_it_suggests(tmp_path):
             answer = subprocess.run([AMENDS, *shlex.split(command)], capture_output=True, text=True)
             assert "Traceback" not in answer.stderr
             assert re.search("committed|aborted", answer.stdout, re.IGNORECASE), answer
+        dashboard = re.search(r"Dashboard: (http://127\.0\.0\.1:\d+)", demo.output)[1]
+        assert httpx.get(dashboard, trust_env=False, timeout=60).status_code == 200
         # The demo, its watchdog, the coordinator and nine services.
         assert len(demo.processes()) == 12
 
@@ -124,7 +127,8 @@ def test_a_folder_in_use_is_left_alone(tmp_path):
     assert (tmp_path / "orders.db").read_text() == "mine"
 
 
-def test_a_trace_link_needs_a_place_for_the_id():
-    result = CliRunner().invoke(demo_command, ["--trace-url", "http://127.0.0.1/trace"])
+@pytest.mark.parametrize("link", ["http://127.0.0.1/trace", "127.0.0.1/trace/{trace_id}"])
+def test_a_trace_link_is_a_url_with_a_place_for_the_id(link):
+    result = CliRunner().invoke(demo_command, ["--trace-url", link])
     assert result.exit_code == 2
     assert "{trace_id}" in result.output

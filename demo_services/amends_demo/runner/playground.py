@@ -27,6 +27,10 @@ def invite(stage: Stage, narrator: Narrator) -> None:
     for command in commands:
         narrator.say(f"amends {command} --coordinator {stage.address(COORDINATOR)}", "cyan")
     narrator.say("Copy and edit a plan file to try more. The databases and logs are beside them.")
+    if dashboard_url := stage.dashboard_url():
+        narrator.say(f"Dashboard: {dashboard_url}", "cyan")
+    else:
+        narrator.say("Install the `dashboard` extra to follow it all in a browser too.")
     narrator.say("Press Ctrl-C to stop.")
 
 

@@ -107,6 +107,9 @@ class Processes:
     def pid(self, name: str) -> int:
         return self._running[name].pid
 
+    def log(self, name: str) -> str:
+        return (self._folder / f"{name}.log").read_text(errors="replace")
+
     def kill(self, name: str) -> None:
         process = self._running.pop(name)
         process.kill()
@@ -135,8 +138,8 @@ class Processes:
         """Raise if a process has died by itself."""
         for name, process in self._running.items():
             if (code := process.poll()) is not None:
-                log = (self._folder / f"{name}.log").read_text(errors="replace")
-                raise DemoFailed(f"{name} exited with code {code}. Its log ends:\n{log[-2000:]}")
+                ending = self.log(name)[-2000:]
+                raise DemoFailed(f"{name} exited with code {code}. Its log ends:\n{ending}")
 
     def wait_until(self, condition: Callable[[], T | None], what: str) -> T:
         """The first true value of `condition()`."""

@@ -27,12 +27,13 @@ def run(folder: Path | None, *, serve: bool, trace_url: str) -> int:
         is_exporting = configure_tracing("demo") is not None
     except ValueError as error:
         raise click.ClickException(str(error)) from error
-    narrator = Narrator(trace_url if is_exporting else None)
+    trace_link = trace_url if is_exporting else None
+    narrator = Narrator(trace_link)
     try:
         with signals_interrupt(), ExitStack() as stack:
             folder = folder or Path(stack.enter_context(TemporaryDirectory(prefix="amends-demo-")))
             narrator.heading(f"Starting a coordinator and {len(SERVICES)} services")
-            stage = stack.enter_context(running_stage(folder))
+            stage = stack.enter_context(running_stage(folder, trace_link))
             narrator.say(f"A shop: {', '.join(shop.PARTICIPANTS)}, and a mock card provider.")
             narrator.say(f"A travel agency: {', '.join(travel.PARTICIPANTS)}.")
             narrator.say(f"The coordinator listens on {stage.address(COORDINATOR)}.")

@@ -1,6 +1,7 @@
 """A coordinator and all the demo's services, each a process on a free loopback port."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -28,6 +29,11 @@ class Stage:
 
     def address(self, name: str) -> str:
         return f"127.0.0.1:{self._ports[name]}"
+
+    def dashboard_url(self) -> str | None:
+        """None without the `dashboard` extra."""
+        urls = re.findall(r"Dashboard: (http\S+)", self.processes.log(COORDINATOR))
+        return urls[-1] if urls else None
 
     def start(self) -> None:
         shop.reset(self.databases)
@@ -64,9 +70,10 @@ class Stage:
 
 
 @contextmanager
-def running_stage(folder: Path) -> Iterator[Stage]:
+def running_stage(folder: Path, trace_url: str | None) -> Iterator[Stage]:
+    environment = _child_environment() | ({"AMENDS_TRACE_URL": trace_url} if trace_url else {})
     with ExitStack() as stack:
-        stage = Stage(folder, stack.enter_context(Processes(folder, _child_environment())))
+        stage = Stage(folder, stack.enter_context(Processes(folder, environment)))
         stack.callback(stage.close)
         stage.start()
         yield stage
