@@ -32,14 +32,19 @@ trace_url_option = click.option(
 
 
 def trace_link(client: Client, transaction: Transaction, template: str | None) -> str:
-    if template is None and all(map(is_loopback, client.addresses)):
+    is_local = all(map(is_loopback, client.addresses))
+    return trace_address(transaction.trace_id, template, is_local=is_local)
+
+
+def trace_address(trace_id: str | None, template: str | None, *, is_local: bool) -> str:
+    if template is None and is_local:
         template = _LOCAL_JAEGER
-    if not (template and transaction.trace_id):
+    if not (template and trace_id):
         return ""
     if "{trace_id}" not in template:
         # The address of Jaeger itself.
         template = template.rstrip("/").removesuffix("/trace") + "/trace/{trace_id}"
-    return template.replace("{trace_id}", transaction.trace_id)
+    return template.replace("{trace_id}", trace_id)
 
 
 def print_transaction(transaction: Transaction, link: str, as_json: bool) -> None:
@@ -162,9 +167,12 @@ def _activity(activity: Activity) -> list[str]:
     details = []
     if activity.failed_attempts:
         details.append(counted(activity.failed_attempts, "failed attempt"))
-    if activity.wait_reason not in (None, WaitReason.ERROR):
+    if activity.wait_reason not in (None, WaitReason.ERROR, WaitReason.UNREACHABLE):
         details.append(status(str(activity.wait_reason)))
-    if activity.next_attempt_time:
+    if activity.wait_reason is WaitReason.UNREACHABLE:
+        # Its time is when the retries run out, and the error says "unreachable" already.
+        details.append("next attempt as soon as it is back")
+    elif activity.next_attempt_time:
         what = "takes effect" if activity.wait_reason is WaitReason.RESOLVING else "next attempt"
         details.append(f"{what} in {span(activity.next_attempt_time - datetime.now(UTC))}")
     return [*details, activity.last_error]
