@@ -76,10 +76,9 @@ class Desk:
         for waiter in self._waiters.all():
             if outage and (waiter.change or not waiter.seen_version):
                 self._waiters.answer(waiter, outage)
-            elif now >= waiter.expiry_ms and waiter.until is not at_once:
+            elif now >= waiter.expiry_ms and waiter.seen_version and waiter.until is not at_once:
                 waiter.until = at_once
-                if waiter.seen_version:
-                    self._want(waiter)
+                self._want(waiter)
 
     async def poll(self) -> None:
         """Find saves that a waiter has not seen: another node's, or one that raced its read."""

@@ -172,14 +172,13 @@ class Driver:
         hold.size_bytes = size
 
     def _begin_writes(self, holds: list[Hold]) -> list[Write]:
-        now, by_id, writes = self.clock(), self.waiters.by_id, []
+        now, writes = self.clock(), []
         for hold in holds:
             hold.is_queued, hold.dirty_ms = False, 0
             if hold.is_live:
                 tx = hold.tx
                 save = records.begin_save(tx, None if hold.is_parking else self.node_id, now)
-                results = [(waiter, waiter.result_for(tx)) for waiter in by_id.get(tx.id, ())]
-                writes.append(Write(hold, save, results))
+                writes.append(Write(hold, save, self.waiters.results_for(tx)))
         return writes
 
     def _end_writes(self, writes: list[Write], lost: set[str]) -> None:

@@ -23,6 +23,8 @@ def is_finished(tx: Transaction) -> bool:
 class Waiter:
     # Applied to the transaction, again if need be, until a save holds it.
     change: Callable[[Transaction, int], None] | None = None
+    # The copy that `change` was last applied to. No other copy's save holds it.
+    changed: Transaction | None = None
     # Tests the saved transaction and may raise, unless this waiter made the one with `uid`.
     check: Callable[[Transaction], None] | None = None
     uid = ""
@@ -51,6 +53,7 @@ class Waiter:
     def apply(self, tx: Transaction, now: int) -> None:
         self.rejection = None
         if self.change:
+            self.changed = tx
             try:
                 self.change(tx, now)
             except Rejected as rejection:
@@ -93,9 +96,20 @@ class Waiters:
 
     def observe(self, waiter: Waiter, version: int, result: Result | None) -> None:
         """The waiter's change, if any, is in this saved version."""
-        waiter.change, waiter.seen_version = None, version
+        if version < waiter.seen_version:
+            # A read that a save overtook.
+            return
+        waiter.change, waiter.changed, waiter.seen_version = None, None, version
         if result is not None:
             self.answer(waiter, result)
+
+    def results_for(self, tx: Transaction) -> list[tuple[Waiter, Result | None]]:
+        """What to tell whom if `tx` is saved as it is. A change still on its way is left out."""
+        return [
+            (waiter, waiter.result_for(tx))
+            for waiter in self.by_id.get(tx.id, ())
+            if not waiter.change or waiter.changed is tx
+        ]
 
     def all(self) -> list[Waiter]:
         return [waiter for siblings in self.by_id.values() for waiter in siblings]
