@@ -179,7 +179,9 @@ def take_over(record: Record, policy: Policy, now: int) -> Transaction:
             step.may_have_run = step.state != pb.STEP_STATE_SKIPPED
     if record.row.holder:
         timeouts = (step.timeout_ms or policy.step_timeout_ms for step in tx.graph.steps)
-        latest_ms = now + policy.grace_ms + max(timeouts, default=0)
+        # C8. Its commands expire by its own clock, which may be ahead of this one.
+        saved_ms = max(now, Snapshot.FromString(record.row.snapshot).saved_ms)
+        latest_ms = saved_ms + policy.grace_ms + max(timeouts, default=0)
         tx.last_expiry_ms = max(tx.last_expiry_ms, latest_ms)
     for activity in tx.active.values():
         if activity.is_blocked:
