@@ -7,7 +7,7 @@ from amends.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from tests.support.certificates import Authority
 from tests.support.coordinator import Coordinator
 from tests.support.ledger import Ledger
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 PLAN = Saga("plan").step("ledger.work", {"card": "4111-private"})
 SERVICE = api.DESCRIPTOR.services_by_name["CoordinatorService"]
@@ -86,3 +86,12 @@ def test_certificates_name_operators_and_participants_verify_the_coordinator(tmp
                 credentials = authority.channel_credentials(identity)
                 with grpc.secure_channel(coordinator.address, credentials) as channel:
                     assert code_of(channel, "List", None) == "UNAVAILABLE"
+
+
+def test_calls_on_loopback_never_go_through_a_proxy(tmp_path, ledger):
+    env = {"https_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "no_grpc_proxy": ""}
+    with (
+        Coordinator(tmp_path, {"ledger": ledger.address}, env=env) as coordinator,
+        Client(coordinator.address) as client,
+    ):
+        assert client.run(PLAN).committed

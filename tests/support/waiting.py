@@ -1,5 +1,9 @@
-import socket
 import time
+
+from amends_demo.runner.processes import is_listening
+from amends_demo.runner.processes import reserved_port as free_port
+
+__all__ = ["free_port", "is_listening", "wait_until"]
 
 
 def wait_until(condition, what="the condition", timeout=60):
@@ -10,14 +14,3 @@ def wait_until(condition, what="the condition", timeout=60):
             raise AssertionError(f"Gave up waiting for {what}.")
         time.sleep(0.01)
     return value
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import grpc
 
-from amends._shared.channels import PARTICIPANT_CHANNEL
+from amends._shared.channels import PARTICIPANT_CHANNEL, toward
 from amends._shared.security import bearer
 from amends.v1 import participant_pb2 as wire
 from amends.v1.participant_pb2_grpc import ParticipantServiceStub
@@ -21,12 +21,13 @@ Replies = list[tuple[int, Response]]
 class Channel:
     def __init__(self, settings: ParticipantSettings) -> None:
         self.address = settings.address
+        options = toward(self.address, PARTICIPANT_CHANNEL)
         if settings.uses_tls:
             files = map(_read, (settings.ca, settings.key, settings.certificate))
             credentials = grpc.ssl_channel_credentials(*files)
-            self._channel = grpc.aio.secure_channel(self.address, credentials, PARTICIPANT_CHANNEL)
+            self._channel = grpc.aio.secure_channel(self.address, credentials, options)
         else:
-            self._channel = grpc.aio.insecure_channel(self.address, PARTICIPANT_CHANNEL)
+            self._channel = grpc.aio.insecure_channel(self.address, options)
         self._stub = cast(Any, ParticipantServiceStub(self._channel))
         self._unary = {
             "execute": self._stub.Execute,

@@ -1,6 +1,7 @@
 """gRPC options for every channel and server."""
 
 from amends._shared.limits import MAX_RESPONSE_BYTES
+from amends._shared.security import is_loopback
 
 Options = list[tuple[str, int | str]]
 
@@ -35,3 +36,8 @@ SERVER: Options = [
     ("grpc.http2.min_ping_interval_without_data_ms", 2000),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
+
+
+def toward(address: str, options: Options) -> Options:
+    """By default, http_proxy would carry even loopback calls, and their token, off the machine."""
+    return [*options, ("grpc.enable_http_proxy", 0)] if is_loopback(address) else options

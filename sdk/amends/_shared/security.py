@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
@@ -30,9 +31,14 @@ class Tls:
 
 
 def is_loopback(address: str) -> bool:
-    """Whether a "host:port" or "unix:" address can be reached from this machine only."""
+    """Whether an address, in any of gRPC's usual forms, can be reached from this machine only."""
     if address.startswith("unix:"):
         return True
+    targets = re.sub("^(ipv4:|ipv6:|dns:///)", "", address).split(",")
+    return all(map(_is_loopback_host, targets))
+
+
+def _is_loopback_host(address: str) -> bool:
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback

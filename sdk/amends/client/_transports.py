@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from amends._shared.channels import COORDINATOR_CHANNEL, Options
+from amends._shared.channels import COORDINATOR_CHANNEL, toward
 from amends._shared.security import bearer, is_loopback
 from amends.client._blocking import complete
 from amends.client._errors import CallError
@@ -93,10 +93,7 @@ class Transport(ABC):
         return self._stubs[address]
 
     def _connect(self, address: str, api: Any) -> Any:
-        options: Options = [*COORDINATOR_CHANNEL, _CONNECT_TIMEOUT]
-        if is_loopback(address):
-            # Otherwise http_proxy would carry the traffic, and the token, off this machine.
-            options.append(("grpc.enable_http_proxy", 0))
+        options = toward(address, [*COORDINATOR_CHANNEL, _CONNECT_TIMEOUT])
         if self._credentials is None:
             return api.insecure_channel(address, options)
         return api.secure_channel(address, self._credentials, options)

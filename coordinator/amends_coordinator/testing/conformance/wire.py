@@ -9,7 +9,7 @@ import grpc
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from amends._shared.channels import PARTICIPANT_CHANNEL
+from amends._shared.channels import PARTICIPANT_CHANNEL, toward
 from amends._shared.security import bearer
 from amends._shared.text import one_line
 from amends.v1 import participant_pb2 as pb
@@ -66,9 +66,13 @@ class Wire:
         self._metadata = bearer(token) if token else None
         self._timeout = subject.timeout.total_seconds()
         self._channel = (
-            grpc.secure_channel(subject.address, subject.credentials, PARTICIPANT_CHANNEL)
+            grpc.secure_channel(
+                subject.address, subject.credentials, toward(subject.address, PARTICIPANT_CHANNEL)
+            )
             if subject.credentials
-            else grpc.insecure_channel(subject.address, PARTICIPANT_CHANNEL)
+            else grpc.insecure_channel(
+                subject.address, toward(subject.address, PARTICIPANT_CHANNEL)
+            )
         )
         self._stub = ParticipantServiceStub(self._channel)
 
