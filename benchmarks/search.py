@@ -8,16 +8,17 @@ from benchmarks.programs.load import Job
 from benchmarks.results import Trial
 from benchmarks.systems.deployment import Deployment, Setup
 
-_TRIAL_SECONDS = 1.2
+_TRIAL_SECONDS = 1
 # So that one unlucky trial cannot end the climb.
 _RUNGS_ALWAYS_TRIED = 3
+_WORTH_ANOTHER_RUNG = 1.05
 
 
 @dataclass(frozen=True)
 class Contender:
     label: str
     setups: Sequence[Setup[Deployment]]
-    # The concurrencies to try. The climb goes on while the last one tried is the best.
+    # The concurrencies to try. The climb goes on while throughput still grows.
     ladder: Sequence[int]
     is_peer: bool = False
 
@@ -74,8 +75,8 @@ def _climb(bench: Bench, contender: Contender, setup: Setup[Deployment], goal: G
                 p50_ms=run.p50_ms or 0,
             )
         )
-        past_the_top = trials[-1].per_second < max(trial.per_second for trial in trials)
-        if past_the_top and len(trials) >= _RUNGS_ALWAYS_TRIED:
+        *earlier, last = (trial.per_second for trial in trials)
+        if len(trials) >= _RUNGS_ALWAYS_TRIED and last < max(earlier) * _WORTH_ANOTHER_RUNG:
             break
     return trials
 

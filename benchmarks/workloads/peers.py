@@ -33,7 +33,7 @@ _GOALS = {
 }
 
 _PACED_SHARE = 0.8
-_PACED_SECONDS = 5
+_PACED_SECONDS = 4
 # At a fixed rate, concurrency is only a cap. A caller on asyncio loses nothing by a high one.
 _PACED_CAP = 256
 
