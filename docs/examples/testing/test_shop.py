@@ -5,6 +5,7 @@
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import event
 
 from amends.testing import Harness
 from amends_coordinator.testing import sweep
@@ -15,11 +16,17 @@ from amends_demo.shop import card_gateway, card_provider
 ORDER = shop.Order(id="order-1", customer="customer-1", product="kettle", quantity=1, cents=30_00)
 
 
+def skip_disk_waits(connection, _):
+    connection.executescript("PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")
+
+
 @pytest.fixture
 def databases(tmp_path, monkeypatch):
     """New databases for the services, and a fake card provider with one of its own."""
     names = [*shop.PARTICIPANTS, card_provider.NAME]
     databases = {name: sqlite_database(tmp_path, name) for name in names}
+    for database in databases.values():
+        event.listen(database, "connect", skip_disk_waits)
     shop.bind(databases)
     shop.reset(databases)
     with card_provider.CardProvider(databases[card_provider.NAME]).server() as provider:
