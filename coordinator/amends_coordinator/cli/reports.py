@@ -170,7 +170,6 @@ def _activity(activity: Activity) -> list[str]:
     if activity.wait_reason not in (None, WaitReason.ERROR, WaitReason.UNREACHABLE):
         details.append(status(str(activity.wait_reason)))
     if activity.wait_reason is WaitReason.UNREACHABLE:
-        # Its time is when the retries run out, and the error says "unreachable" already.
         details.append("next attempt as soon as it is back")
     elif activity.next_attempt_time:
         what = "takes effect" if activity.wait_reason is WaitReason.RESOLVING else "next attempt"

@@ -6,7 +6,7 @@ from amends._shared.limits import MAX_VIEW_BYTES, MIB
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.machine import Transaction
 from amends_coordinator.core.steps import Activity, Step
-from amends_coordinator.core.times import NEVER, timestamp
+from amends_coordinator.core.times import timestamp
 
 DEFAULT_VIEW = pb.View()
 _DEFAULT_OUTPUT_BYTES = 2 * MIB
@@ -122,5 +122,5 @@ def _fill_activity(message: pb.Activity, activity: Activity) -> None:
         message.wait_reason = activity.reason
         message.last_error = activity.last_error
         message.stuck = activity.stuck_ms > 0
-        if 0 < activity.due_ms < NEVER:
+        if activity.due_ms and not activity.is_blocked:
             message.next_attempt_time.MergeFrom(timestamp(activity.due_ms))

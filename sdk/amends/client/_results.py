@@ -94,7 +94,7 @@ class Activity:
     failed_attempts: int
     wait_reason: WaitReason | None
     last_error: str
-    # None while a command is under way.
+    # None while a command is under way, or the participant is unreachable, busy or paused.
     next_attempt_time: datetime | None
     stuck: bool
 

@@ -562,7 +562,9 @@ class Activity(google.protobuf.message.Message):
 
     @property
     def next_attempt_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """Unset while a command is under way."""
+        """Unset while a command is under way, and while the participant is
+        unreachable, busy or paused: the next one goes as soon as that ends.
+        """
 
     @property
     def progress(self) -> global___Payload:
