@@ -11,6 +11,7 @@ from typing import Any
 
 from amends._shared.exporting import configure_tracing
 from amends_coordinator.api.server import Server
+from amends_coordinator.dashboard import dashboard
 from amends_coordinator.monitoring.logs import Narrator, configure_logging
 from amends_coordinator.monitoring.monitors import SERVICE_NAME, monitoring
 from amends_coordinator.monitoring.tally import Tally
@@ -56,7 +57,7 @@ async def _serve(settings: Settings, log: Log, file: Path | None, options: dict[
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     # After the API's port, so that a second coordinator is told of that one.
-    with monitoring(node, server.access, tally):
+    with monitoring(node, server.access, tally), dashboard(node, server, tally):
         try:
             await node.start()
         except LogUnavailable as error:

@@ -273,6 +273,14 @@ def _read_file(file: Path) -> dict[str, Any]:
     for key in values.keys() - Settings.model_fields.keys():
         hint = suggest(key.lower(), Settings.model_fields)
         raise SettingsError(f"{file} has the unknown key {one_line(key, 60)!r}. {hint}")
+    participants = values.get("participants")
+    for name, value in participants.items() if isinstance(participants, dict) else ():
+        if name in Settings.model_fields and not isinstance(value, dict):
+            raise SettingsError(
+                f"{file} has {name!r} among its participants. If you meant the coordinator's own "
+                f"setting, move it above the [tables]. If it is a participant, write it as "
+                f"[participants.{name}], with an address."
+            )
     return values
 
 

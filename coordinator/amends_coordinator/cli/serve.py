@@ -48,6 +48,16 @@ def _pairs(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> di
     help="A participant that plans may name. Repeat it for each.",
 )
 @click.option(
+    "--dashboard-listen",
+    metavar="ADDRESS",
+    help="Where to serve the dashboard, or off.  [default: 127.0.0.1:7480]",
+)
+@click.option(
+    "--metrics-listen",
+    metavar="ADDRESS",
+    help="Where to serve Prometheus metrics, or off.  [default: 127.0.0.1:7481]",
+)
+@click.option(
     "--insecure",
     is_flag=True,
     help="Listen beyond loopback with no TLS or credentials, as behind a service mesh.",
@@ -57,7 +67,8 @@ def serve(config: Path | None, **options: Any) -> None:
 
     Every setting is also a key of amends.toml and an AMENDS_* variable. An option wins over a
     variable, and a variable over the file. Participants and tokens are read again when their
-    files change.
+    files change. Where --listen has another port than 7400, the dashboard and the metrics take
+    free ports, which are logged.
 
     \b
     Examples:

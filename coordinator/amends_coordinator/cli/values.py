@@ -47,7 +47,7 @@ def _parse_wait(text: str) -> timedelta:
     return parse_duration(f"{text}s" if re.fullmatch(r"\d+(\.\d+)?", text) else text)
 
 
-def _parse_time(text: str) -> datetime:
+def parse_time(text: str) -> datetime:
     try:
         if _DURATION_PART.match(text.strip().lower()) and ":" not in text:
             return datetime.now(UTC) - parse_duration(text.strip().removesuffix("ago"))
@@ -129,4 +129,4 @@ def _parameter(name: str, parse: Callable[[str], object]) -> Any:
 
 
 DURATION = _parameter("duration", _parse_wait)
-TIME = _parameter("time", _parse_time)
+TIME = _parameter("time", parse_time)

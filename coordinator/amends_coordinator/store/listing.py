@@ -24,41 +24,76 @@ _SUMMARY = sa.select(
     *(_t[name] for name in (*_SHOWN, "uid", "stuck_ms", "started_ms", "finished_ms"))
 )
 _DEFAULT_PAGE, _MAX_PAGE, _MAX_GROUPS = 50, 1000, 100
+# Where no index serves a whole filter, a call looks at this many rows of each range and no more.
+MAX_SCANNED = 20_000
+# The same values as the columns', but no index has them.
+_unindexed = {name: _t[name].concat("") for name in ("id", "uid", "name")}
 _WORD_WITH_DIGIT = re.compile(r"\b[\w-]*\d[\w-]*")
+
+_Condition = sa.ColumnElement[bool]
+# Rows, and the key at which the search stopped short of its end, if it did.
+_Found = tuple[list[sa.Row[Any]], str]
 
 
 def list_transactions(log: Log, request: api.ListRequest) -> api.ListResponse:
+    """A page can be short, or empty, and still have a next one: see MAX_SCANNED."""
     wanted = request.filter
+    _check(wanted)
     if request.page_size < 0:
         raise Rejected(Reason.INVALID_REQUEST, "The page size cannot be negative.")
     size = min(request.page_size or _DEFAULT_PAGE, _MAX_PAGE)
-    query = _SUMMARY.where(*_conditions(wanted)).limit(size + 1)
-    last = _read_token(request.page_token, wanted) if request.page_token else None
-    if wanted.id_prefix:
-        query = query.where(_is_in_states(wanted), _t.id > (last or "")).order_by(_t.id)
-        rows = list(log.read(query))
-    else:
-        query = query.order_by(_t.uid.desc())
-        if last:
-            query = query.where(_t.uid < last)
-        # Each state is one range of an index, already in order.
-        ranges = [_t.state == state for state in _states(wanted)]
-        if wanted.stuck:
-            ranges = [_is_in_states(wanted)]
-        rows = [row for each in ranges for row in log.read(query.where(each))]
-        rows.sort(key=lambda row: row.uid, reverse=True)
-    response = api.ListResponse(transactions=map(_summary, rows[:size]))
+    last = _read_token(request.page_token, wanted) if request.page_token else ""
+    rows, edge = (_by_id if wanted.id_prefix else _newest_first)(log, wanted, last, size + 1)
     if len(rows) > size:
-        edge = rows[size - 1]
-        response.next_page_token = _write_token(edge.id if wanted.id_prefix else edge.uid, wanted)
-    return response
+        edge = rows[size - 1].id if wanted.id_prefix else rows[size - 1].uid
+    return api.ListResponse(
+        transactions=map(_summary, rows[:size]),
+        next_page_token=_write_token(edge, wanted) if edge else "",
+    )
+
+
+def _newest_first(log: Log, wanted: api.Filter, last: str, limit: int) -> _Found:
+    ranges = _ranges(wanted, before=last)
+    tests = _tests(wanted) if wanted.stuck or _tests_step(wanted) else []
+    edge = max((_edge(log, _t.uid, each) for each in ranges), default="") if tests else ""
+    query = _SUMMARY.where(*tests).order_by(_t.uid.desc()).limit(limit)
+    near = _ranges(wanted, since=edge, before=last)
+    rows = _read_ranges(log, query, near)
+    return sorted(rows, key=lambda row: row.uid, reverse=True), edge
+
+
+def _by_id(log: Log, wanted: api.Filter, last: str, limit: int) -> _Found:
+    """Through the ids that have the prefix, unless the rest of the filter leaves fewer rows."""
+    prefix = wanted.id_prefix
+    # One bound at each end, since SQLite would use either of two.
+    onward, end = _t.id > last if last else _t.id >= prefix, _last_with(prefix)
+    query = _SUMMARY.where(*_tests(wanted)).limit(limit)
+    edge = _edge(log, _t.id, onward & (_t.id <= end)) if len(wanted.ListFields()) > 1 else ""
+    ranges = _ranges(wanted)
+    if edge and not any(_edge(log, _t.uid, each) for each in ranges):
+        query = query.where(_unindexed["id"] > last).order_by(_unindexed["id"])
+        return sorted(_read_ranges(log, query, ranges), key=lambda row: row.id), ""
+    return list(log.read(query.where(onward, _t.id <= (edge or end)).order_by(_t.id))), edge
+
+
+def _read_ranges(log: Log, query: sa.Select[Any], ranges: list[_Condition]) -> list[sa.Row[Any]]:
+    """Earlier states come first, so one that moves on meanwhile is met twice rather than never."""
+    return list({row.id: row for each in ranges for row in log.read(query.where(each))}.values())
+
+
+def _edge(log: Log, key: sa.Column[str], within: _Condition) -> str:
+    """The last key that one call may look at, if the range is that long. It reads only an index."""
+    order = key.desc() if key is _t.uid else key.asc()
+    rows = log.read(sa.select(key).where(within).order_by(order).offset(MAX_SCANNED - 1).limit(1))
+    return rows[0][0] if rows else ""
 
 
 def summarize_stuck(log: Log, wanted: api.Filter) -> api.SummarizeStuckResponse:
+    _check(wanted)
     cause = (_t.participant, _t.action, _t.phase, _t.last_error)
     query = (
         sa.select(*cause, sa.func.count(), sa.func.min(_t.id), sa.func.min(_t.stuck_ms))
-        .where(_t.stuck_ms.is_not(None), _is_in_states(wanted), *_conditions(wanted))
+        .where(_t.stuck_ms.is_not(None), *_tests(wanted))
         .group_by(*cause)
     )
     groups: dict[tuple[str, str, int, str], api.StuckGroup] = {}
@@ -85,37 +120,58 @@ def error_pattern(error: str) -> str:
     return _WORD_WITH_DIGIT.sub("#", error)
 
 
-def _states(wanted: api.Filter) -> list[int]:
-    tests_step = wanted.participant or wanted.action or wanted.phase or wanted.error_contains
-    possible = UNFINISHED if tests_step or wanted.stuck else _STATES
-    return [state for state in possible if not wanted.states or state in wanted.states]
-
-
-def _is_in_states(wanted: api.Filter) -> sa.ColumnElement[bool]:
-    # The sum keeps the planner from choosing the index by state over a narrower one.
-    return (_t.state + 0).in_(_states(wanted))
-
-
-def _conditions(wanted: api.Filter) -> list[sa.ColumnElement[bool]]:
-    exact = {field: getattr(wanted, field) for field in ("name", "participant", "action")}
-    if any("\0" in text for text in (*exact.values(), wanted.id_prefix, wanted.error_contains)):
+def _check(wanted: api.Filter) -> None:
+    if any(isinstance(value, str) and "\0" in value for _, value in wanted.ListFields()):
         raise Rejected(Reason.INVALID_REQUEST, "A filter cannot hold a NUL character.")
     if wanted.phase not in pb.Phase.values():
         raise Rejected(Reason.INVALID_REQUEST, f"The filter has the unknown phase {wanted.phase}.")
-    conditions = [_t[field] == value for field, value in exact.items() if value]
-    if wanted.phase:
-        conditions.append(_t.phase == wanted.phase)
-    if prefix := wanted.id_prefix:
-        conditions.append(_t.id.between(prefix, prefix + chr(sys.maxunicode) * 255))
-    if wanted.HasField("started_after"):
-        conditions.append(_t.uid >= uid_floor(milliseconds(wanted.started_after)))
-    if wanted.HasField("started_before"):
-        conditions.append(_t.uid < uid_floor(milliseconds(wanted.started_before)))
+
+
+def _tests_step(wanted: api.Filter) -> bool:
+    return bool(wanted.participant or wanted.action or wanted.phase or wanted.error_contains)
+
+
+def _states(wanted: api.Filter) -> list[int]:
+    possible = UNFINISHED if wanted.stuck or _tests_step(wanted) else _STATES
+    return [state for state in possible if not wanted.states or state in wanted.states]
+
+
+def _ranges(wanted: api.Filter, since: str = "", before: str = "") -> list[_Condition]:
+    """Ranges of an index, each in order of uid, that between them hold every match."""
+    bounds = _time_bounds(_t.uid, wanted, since, before)
     if wanted.stuck:
-        conditions.append(_t.stuck_ms.is_not(None))
+        return [sa.and_(_t.stuck_ms.is_not(None), *bounds)]
+    named = [_t.name == wanted.name] if wanted.name else []
+    return [sa.and_(_t.state == state, *named, *bounds) for state in _states(wanted)]
+
+
+def _tests(wanted: api.Filter) -> list[_Condition]:
+    """The whole filter, in a form that no index can serve, so that the range chooses the index."""
+    exact = {key: getattr(wanted, key) for key in ("name", "participant", "action", "phase")}
+    tests = [_unindexed.get(key, _t[key]) == value for key, value in exact.items() if value]
+    tests += [(_t.state + 0).in_(_states(wanted)), *_time_bounds(_unindexed["uid"], wanted)]
+    if prefix := wanted.id_prefix:
+        tests += [_unindexed["id"] >= prefix, _unindexed["id"] <= _last_with(prefix)]
+    if wanted.stuck:
+        tests.append(sa.func.coalesce(_t.stuck_ms, 0) > 0)
     if wanted.error_contains:
-        conditions.append(_t.last_error.icontains(wanted.error_contains, autoescape=True))
-    return conditions
+        tests.append(_t.last_error.icontains(wanted.error_contains, autoescape=True))
+    return tests
+
+
+def _time_bounds(
+    uid: sa.ColumnElement[str], wanted: api.Filter, since: str = "", before: str = ""
+) -> list[_Condition]:
+    if wanted.HasField("started_after"):
+        since = max(since, uid_floor(milliseconds(wanted.started_after)))
+    if wanted.HasField("started_before"):
+        floor = uid_floor(milliseconds(wanted.started_before))
+        before = min(before or floor, floor)
+    return [*([uid >= since] if since else []), *([uid < before] if before else [])]
+
+
+def _last_with(prefix: str) -> str:
+    return prefix + chr(sys.maxunicode) * 255
 
 
 def _summary(row: sa.Row[Any]) -> api.TransactionSummary:
