@@ -1,0 +1,1 @@
+"""Bank transfers on real processes, while the processes are killed, frozen and cut off."""
