@@ -1,19 +1,29 @@
 import html
 import re
+import subprocess
+import sys
 from urllib.parse import urlencode
 
+import httpx
 import pytest
 
-from amends import Saga
+from amends import Client, Saga, Tcc
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.times import timestamp
 from amends_coordinator.dashboard import graph
 from amends_coordinator.dashboard.rendering import span
-from amends_coordinator.dashboard.timeline import Bar, Timeline
+from amends_coordinator.dashboard.timeline import Axis, Bar, Timeline
 from amends_coordinator.dashboard.trends import Trends
 from amends_coordinator.monitoring.tally import PlanTally, Tally
 from tests.client.bank import Money
-from tests.dashboard.site import listed_ids, page_of, start_pending, start_stuck
+from tests.dashboard.site import (
+    dashboard_coordinator,
+    listed_ids,
+    page_of,
+    start_pending,
+    start_stuck,
+)
+from tests.monitoring.outside import announced
 from tests.support.waiting import wait_until
 
 
@@ -104,6 +114,42 @@ def test_retrying_all_touches_only_those_that_match(web, client, bank, id):
     assert client.get(f"{id}-other").history[-1].kind == "stuck"
 
 
+def test_each_kind_of_wait_and_payload_is_described(web, client, bank, id):
+    bank.broken = {"confirm hold_debit": "the ledger is closed"}
+    plan = Tcc("hold").step("bank.hold_debit", Money(1))
+    plan.on_abort("bank.echo", b"\x00\xff", name="raw").on_abort("bank.echo", timestamp(1000))
+    client.start(plan, id=id)
+    wait_until(lambda: client.get(id).stuck)
+    text = web.get(page_of(id)).text
+    for words in ('value="confirmed"', "2 bytes: 00 ff", "google.protobuf.Timestamp"):
+        assert words in text
+
+    client.pause("bank")
+    try:
+        client.start(Saga("pay").step("bank.debit", Money(1)), id=f"{id}-2")
+        wait_until(lambda: "as soon as the participant" in web.get(page_of(f"{id}-2")).text)
+    finally:
+        client.resume("bank")
+
+
+def test_deciding_a_restored_transaction_needs_consent(tmp_path, bank, id):
+    with dashboard_coordinator(tmp_path, bank) as node, Client(node.address) as client:
+        client.start(pb.Plan(name="empty", open=True), id=id)
+        node.stop()
+        restore = [sys.executable, "-m", "amends_coordinator", "restore"]
+        subprocess.run(restore, env=node.env, check=True, capture_output=True)
+        node.start()
+        url = announced(node, "Dashboard")
+        with httpx.Client(
+            base_url=url, headers={"Origin": url}, trust_env=False, timeout=60
+        ) as web:
+            assert 'name="override_restored"' in web.get(page_of(id)).text
+            commit = f"/transaction/commit?id={id}"
+            assert "restored backup" in web.post(commit).text
+            assert web.post(commit, data={"override_restored": "on"}).is_redirect
+        assert client.wait(id).committed
+
+
 def test_a_large_transaction_is_shown_in_parts(web, client, id):
     plan = Saga("wide").step("bank.echo", "y" * 900_000, name="large")
     for number in range(249):
@@ -162,7 +208,11 @@ def test_a_bar_begins_when_its_step_was_free_to_run():
     }
     assert timeline.marks == {"b": [("error", 15)]}
     # The hour of waiting since does not squeeze them.
-    assert timeline.left(70) == "70.00%"
+    axis = timeline.axis
+    assert axis.shortened == [(80, 3_600_000)]
+    assert (axis.left(48), axis.width(0, 24)) == ("50.00%", "25.00%")
+    assert (axis.elapsed_ms(50), axis.elapsed_ms(100)) == pytest.approx((48, 3_600_000))
+    assert Axis([5]).left(5) == "0.00%"
 
 
 def test_trends_count_only_their_window():

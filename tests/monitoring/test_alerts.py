@@ -27,6 +27,18 @@ def get_stuck(coordinator, id):
         wait_until(lambda: client.get(id).stuck)
 
 
+def stop_once_recorded(coordinator):
+    """A stop between a post and its record would rightly repeat the post."""
+    engine = sa.create_engine(coordinator.database, poolclass=sa.NullPool)
+
+    def is_recorded():
+        with engine.connect() as connection:
+            return None not in connection.scalars(sa.select(transactions.c.alerted_ms)).all()
+
+    wait_until(is_recorded)
+    assert coordinator.stop() == 0
+
+
 def test_each_is_announced_once_through_retries_and_a_restart(tmp_path, bank, new_database):
     with (
         Hook() as hook,
@@ -41,7 +53,7 @@ def test_each_is_announced_once_through_retries_and_a_restart(tmp_path, bank, ne
             )
         get_stuck(coordinator, "second")
         wait_until(lambda: "second" in hook.ids)
-        assert coordinator.stop() == 0
+        stop_once_recorded(coordinator)
         coordinator.start()
         get_stuck(coordinator, "third")
         wait_until(lambda: "third" in hook.ids)
@@ -132,15 +144,15 @@ def test_a_webhook_that_hangs_holds_up_neither_work_nor_a_stop(tmp_path, bank, i
 
 @pytest.mark.postgres
 def test_one_node_of_several_alerts_and_another_takes_over(tmp_path, bank, postgres):
-    database = postgres.create_database()
+    shared = {"database": postgres.create_database(), "lease": "10s"}
     with (
         Hook() as hook,
-        alerting_coordinator(tmp_path, bank, f"{hook.url}/old", database=database) as old,
-        alerting_coordinator(tmp_path, bank, f"{hook.url}/new", database=database) as new,
+        alerting_coordinator(tmp_path, bank, f"{hook.url}/old", **shared) as old,
+        alerting_coordinator(tmp_path, bank, f"{hook.url}/new", **shared) as new,
     ):
         get_stuck(new, "first")
         wait_until(lambda: hook.ids)
-        assert old.stop() == 0
+        stop_once_recorded(old)
         get_stuck(new, "second")
         wait_until(lambda: "second" in hook.ids)
     assert hook.ids == ["first", "second"]

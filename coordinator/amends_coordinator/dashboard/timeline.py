@@ -1,6 +1,9 @@
 """When each step ran. The history records ends, so a bar begins when its step was free to."""
 
+from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from amends.v1 import transaction_pb2 as pb
@@ -17,7 +20,8 @@ _MARKS = {
 }
 # In percent, so that a bar of a millisecond shows beside one of a day.
 _NARROWEST = 0.6
-_ROOM_FOR_WAITING = 1.25
+# A wait is shortened where it is this long, and so many times all the shorter ones together.
+_LONG_WAIT_MS, _LONG_WAIT_TIMES = 5000, 4
 
 
 class Bar(NamedTuple):
@@ -28,14 +32,49 @@ class Bar(NamedTuple):
     is_open: bool = False
 
 
+class Axis:
+    """Turns times into percent. A wait of hours is drawn short, or it would hide all the rest."""
+
+    def __init__(self, moments: list[int]) -> None:
+        """They are in order, and all different."""
+        self._moments = moments if len(moments) > 1 else [moments[0], moments[0] + 1]
+        gaps = [later - earlier for earlier, later in pairwise(self._moments)]
+        eventful_ms = longest_kept_ms = 0
+        for gap in sorted(gaps):
+            if eventful_ms and gap > max(_LONG_WAIT_MS, _LONG_WAIT_TIMES * eventful_ms):
+                break
+            eventful_ms, longest_kept_ms = eventful_ms + gap, gap
+        drawn = [gap if gap <= longest_kept_ms else eventful_ms / 5 for gap in gaps]
+        whole = sum(drawn)
+        self._places = [100 * length / whole for length in accumulate(drawn, initial=0)]
+        self.shortened = [(a, b) for a, b in pairwise(self._moments) if b - a > longest_kept_ms]
+
+    def left(self, ms: int) -> str:
+        return f"{min(self._place(ms), 100 - _NARROWEST):.2f}%"
+
+    def width(self, start_ms: int, end_ms: int) -> str:
+        return f"{max(self._place(end_ms) - self._place(start_ms), _NARROWEST):.2f}%"
+
+    def elapsed_ms(self, percent: float) -> float:
+        return _interpolate(percent, self._places, self._moments) - self._moments[0]
+
+    def _place(self, ms: int) -> float:
+        return _interpolate(ms, self._moments, self._places)
+
+
+def _interpolate(value: float, source: Sequence[float], target: Sequence[float]) -> float:
+    after = bisect_right(source, value, 1, len(source) - 1)
+    share = (value - source[after - 1]) / (source[after] - source[after - 1])
+    return target[after - 1] + min(max(share, 0), 1) * (target[after] - target[after - 1])
+
+
 class Timeline:
     def __init__(self, transaction: pb.Transaction, now: int) -> None:
         self._start_ms = milliseconds(transaction.start_time)
         last_ms = milliseconds(transaction.history[-1].time)
         end_ms = last_ms if transaction.HasField("finish_time") else max(now, last_ms)
-        # Otherwise a long wait would squeeze all that led to it against the left edge.
-        eventful_ms = int((last_ms - self._start_ms) * _ROOM_FOR_WAITING)
-        self.length_ms = max(min(end_ms - self._start_ms, eventful_ms or end_ms), 1)
+        moments = {self._start_ms, end_ms, *(milliseconds(e.time) for e in transaction.history)}
+        self.axis = Axis(sorted(ms for ms in moments if ms >= self._start_ms))
         # By step.
         self.bars: defaultdict[str, list[Bar]] = defaultdict(list)
         self.marks: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
@@ -45,16 +84,6 @@ class Timeline:
                 since_ms = milliseconds(step.activity.start_time)
                 bar = Bar(PHASES[step.activity.phase], since_ms, end_ms, is_open=True)
                 self.bars[step.name].append(bar)
-
-    def left(self, ms: int) -> str:
-        return f"{min(max(self._percent(ms - self._start_ms), 0), 100 - _NARROWEST):.2f}%"
-
-    def width(self, bar: Bar) -> str:
-        end_ms = min(bar.end_ms, self._start_ms + self.length_ms)
-        return f"{max(self._percent(end_ms - bar.start_ms), _NARROWEST):.2f}%"
-
-    def _percent(self, ms: int) -> float:
-        return 100 * ms / self.length_ms
 
     def _read_history(self, transaction: pb.Transaction) -> None:
         follows = predecessors(transaction.steps)

@@ -1,12 +1,13 @@
 """The contract's enums in lower case, as labels, log lines and pages show them."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from amends.v1 import transaction_pb2 as pb
 
 
 class _Enum(Protocol):
-    def items(self) -> list[tuple[str, int]]: ...
+    def items(self) -> Sequence[tuple[str, int]]: ...
 
 
 def words_of(enum: _Enum) -> dict[int, str]:

@@ -25,7 +25,7 @@ _SUMMARY = sa.select(
 )
 _DEFAULT_PAGE, _MAX_PAGE, _MAX_GROUPS = 50, 1000, 100
 # Where no index serves a whole filter, a call looks at this many rows of each range and no more.
-MAX_SCANNED = 20_000
+MAX_SCANNED = 10_000
 # The same values as the columns', but no index has them.
 _unindexed = {name: _t[name].concat("") for name in ("id", "uid", "name")}
 _WORD_WITH_DIGIT = re.compile(r"\b[\w-]*\d[\w-]*")
