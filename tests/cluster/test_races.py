@@ -2,16 +2,11 @@
 
 import asyncio
 import threading
-from contextlib import asynccontextmanager
 
-from amends import Saga
 from amends.v1 import coordinator_pb2 as api
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.api.access import ANYONE
-from amends_coordinator.api.service import Service
-from amends_coordinator.runtime.node import Node
-from amends_coordinator.settings import Settings
-from amends_coordinator.store.log import Log
+from tests.cluster.in_process import idle_node, start_request, until
 
 
 class Gate:
@@ -35,29 +30,6 @@ class Gate:
 
     def open(self):
         self._opened.set()
-
-
-@asynccontextmanager
-async def idle_node(folder):
-    """With no background work, so only the test decides what happens when."""
-    with Log(f"sqlite:///{folder}/amends.db") as log:
-        now = [1_700_000_000_000]
-        node = Node(Settings(), log, clock=lambda: now[0])
-        node.now = now
-        async with asyncio.timeout(30):
-            yield node, Service(node)
-        assert await node.stop()
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.001)
-
-
-def start_request(**options):
-    plan = Saga("plan").to_proto()
-    plan.open = True
-    return api.StartRequest(id="t", plan=plan, **options)
 
 
 def test_a_request_is_not_answered_by_a_takeover_that_overtook_its_read(tmp_path):

@@ -33,6 +33,8 @@ class Service:
         self._clock = node.driver.clock
 
     async def start(self, request: api.StartRequest, who: Principal) -> api.StartResponse:
+        if refusal := self._desk.shed(request):
+            raise Rejected(refusal.reason, str(refusal))
         answer = _Answer()
         waiter = self._begin_start(request, who, answer.deliver)
         return api.StartResponse(transaction=await self._outcome(waiter, answer))
@@ -45,6 +47,9 @@ class Service:
         results, waiters = BatchResults(len(request.starts)), []
         try:
             for index, start in enumerate(request.starts):
+                if refusal := self._desk.shed(start):
+                    results.add(index, refusal)
+                    continue
                 try:
                     waiters.append(self._begin_start(start, who, partial(results.add, index)))
                 except Rejected as rejection:

@@ -26,15 +26,18 @@ class BatchResults:
             self._has_ready.clear()
             await self._has_ready.wait()
         response = api.StartBatchResponse()
+        # Many starts can share one rejection.
+        errors: dict[Rejected, api.StartError] = {}
         for index, result in take_batch(self._ready, _size):
             self.remaining -= 1
             if isinstance(result, Rejected):
-                error = api.StartError(
-                    code=code_number(result),
-                    reason=result.reason.value,
-                    message=short_message(result),
-                )
-                response.results.add(index=index, error=error)
+                if result not in errors:
+                    errors[result] = api.StartError(
+                        code=code_number(result),
+                        reason=result.reason.value,
+                        message=short_message(result),
+                    )
+                response.results.add(index=index, error=errors[result])
             else:
                 response.results.add(index=index, transaction=result)
         return response

@@ -3,8 +3,9 @@
 import itertools
 import random
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 
+from amends.v1 import coordinator_pb2 as api
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core import checks, records, requests
 from amends_coordinator.core.errors import Reason, Rejected
@@ -21,6 +22,8 @@ _MAX_WAITERS = 100_000
 _LOOKUPS_PER_READ = 500
 # A held transaction that has not been saved for this long may have been taken by another node.
 _DOUBT_AFTER_MS = 1000
+# In a flood, starts are refused while a queue has this many. More would add delay, and no speed.
+_FLOOD_QUEUE = 512
 
 
 class Desk:
@@ -28,6 +31,8 @@ class Desk:
         self.participants: Collection[str] = ()
         self.max_active = self.max_active_bytes = 0
         self.is_open = True
+        self.is_flooded = False
+        self.refusals = 0
         self._driver = driver
         self._waiters = driver.waiters
         self._log = log
@@ -38,6 +43,23 @@ class Desk:
         self._is_reading = False
         driver.look_up = self._route
 
+    def shed(self, request: api.StartRequest) -> Rejected | None:
+        """Ask before `start`. In a flood most are refused, so that must cost next to nothing."""
+        driver = self._driver
+        if request.id in driver.holds or not self.is_open or driver.writer.outage:
+            return None
+        if len(driver.holds) >= self.max_active or driver.held_bytes >= self.max_active_bytes:
+            return self._refuse(_FULL)
+        if self.is_flooded and driver.writer.backlog >= _FLOOD_QUEUE:
+            return self._refuse(_FLOODED)
+        for step in request.plan.steps:
+            if link := driver.links.get(step.participant):
+                if len(link.queue) >= FULL_QUEUE:
+                    return self._refuse(_not_keeping_up(link.name))
+                if self.is_flooded and len(link.queue) >= _FLOOD_QUEUE:
+                    return self._refuse(_FLOODED)
+        return None
+
     def start(self, waiter: Waiter, plan: pb.Plan, traceparent: str, tracestate: str) -> None:
         """Saves without looking first: a repeat is rare, and loses its insert."""
         driver = self._driver
@@ -46,14 +68,9 @@ class Desk:
         if waiter.id in driver.holds:
             self.submit(waiter)
             return
-        if len(driver.holds) >= self.max_active or driver.held_bytes >= self.max_active_bytes:
-            raise self._overloaded("The coordinator has as many transactions under way as it may.")
         now = driver.clock()
         uid = waiter.uid = make_uid(now, next(self._sequence), random.getrandbits(64))
         tx = requests.start(waiter.id, uid, plan, self.participants, driver.policy, now)
-        for step in tx.graph.steps:
-            if len(driver.links[step.participant].queue) >= FULL_QUEUE:
-                raise self._overloaded(f"The participant {step.participant!r} is not keeping up.")
         hold = driver.hold(tx, now)
         driver.tracing.begin_transaction(hold, traceparent, tracestate)
         self._waiters.add(waiter)
@@ -108,11 +125,12 @@ class Desk:
         if changes and (outage := self._driver.writer.outage):
             raise Rejected(outage.reason, str(outage))
         if self._waiters.count >= _MAX_WAITERS:
-            raise self._overloaded("The coordinator has as many waiting calls as it may.")
+            raise self._refuse(_overload("The coordinator has as many waiting calls as it may."))
 
-    def _overloaded(self, why: str) -> Rejected:
+    def _refuse(self, refusal: Rejected) -> Rejected:
+        self.refusals += 1
         self._driver.listener.refused_start()
-        return Rejected(Reason.OVERLOADED, f"{why} This call changed nothing; repeat it later.")
+        return refusal
 
     def _route(self, waiter: Waiter) -> None:
         driver = self._driver
@@ -169,6 +187,19 @@ class Desk:
 
 def stopping() -> Rejected:
     return Rejected(Reason.STOPPING, "This node is stopping. Repeat the call on another.")
+
+
+def _overload(why: str) -> Rejected:
+    return Rejected(Reason.OVERLOADED, f"{why} This call changed nothing; repeat it later.")
+
+
+_FULL = _overload("The coordinator has as many transactions under way as it may.")
+_FLOODED = _overload("The coordinator is offered more work than it can do.")
+
+
+@cache
+def _not_keeping_up(participant: str) -> Rejected:
+    return _overload(f"The participant {participant!r} is not keeping up.")
 
 
 def _missing(waiter: Waiter) -> Rejected:

@@ -116,6 +116,12 @@ class Driver:
             ):
                 self.writer.enqueue(hold)
 
+    def hold_back(self, is_held: bool) -> None:
+        """While held, saves and commands stay in their queues."""
+        (self.writer.may_write.clear if is_held else self.writer.may_write.set)()
+        for link in self.links.values():
+            link.hold_back(is_held)
+
     def park(self, hold: Hold) -> None:
         hold.is_parking = True
         if not hold.is_queued:

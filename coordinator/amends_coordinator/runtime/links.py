@@ -72,6 +72,7 @@ class Link:
         self._around = around
         self._loop = asyncio.get_running_loop()
         self._is_flush_due = False
+        self._is_held = False
         self._latencies_ms = deque([0], maxlen=8)
         self._can_batch = True
         self._limit = 0
@@ -117,6 +118,10 @@ class Link:
                 answers.unblock(hold.tx, self.name)
                 self._around.drive(hold, now)
 
+    def hold_back(self, is_held: bool) -> None:
+        self._is_held = is_held
+        self._flush_soon()
+
     def stop_sending(self, now: int) -> None:
         self._limit = 0
         while self.queue:
@@ -152,6 +157,8 @@ class Link:
 
     def _flush(self) -> None:
         self._is_flush_due = False
+        if self._is_held:
+            return
         now = self._around.clock()
         while self.queue and self.channel and (free := self._limit - self.in_flight) > 0:
             most = min(free, MAX_BATCH_ITEMS) if self._can_batch else 1

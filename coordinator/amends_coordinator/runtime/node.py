@@ -15,6 +15,7 @@ from amends_coordinator.core.uids import make_uid
 from amends_coordinator.runtime.cleaner import CLEAN_SECONDS, Cleaner
 from amends_coordinator.runtime.desk import Desk
 from amends_coordinator.runtime.driver import ROUND_SECONDS, Driver
+from amends_coordinator.runtime.floods import WATCH_SECONDS, let_callers_in
 from amends_coordinator.runtime.listener import Listener
 from amends_coordinator.runtime.sweeper import SWEEP_SECONDS, Sweeper
 from amends_coordinator.runtime.tasks import Tasks
@@ -116,6 +117,7 @@ class Node:
         self.tasks.repeat(_POLL_SECONDS, self._poll)
         self.tasks.repeat(SWEEP_SECONDS, self.sweeper.sweep)
         self.tasks.repeat(CLEAN_SECONDS, self._clean)
+        self.tasks.repeat(WATCH_SECONDS, lambda: let_callers_in(self.driver, self.desk))
 
     async def stop(self) -> bool:
         """Hand every transaction back to the log, due at once. Say whether that worked."""

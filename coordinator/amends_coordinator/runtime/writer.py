@@ -53,6 +53,9 @@ class Writer:
         self._queue: deque[Hold] = deque()
         self._lanes = 0
         self.outage: LogUnavailable | None = None
+        # Cleared for a moment during a flood of calls.
+        self.may_write = asyncio.Event()
+        self.may_write.set()
 
     @property
     def backlog(self) -> int:
@@ -70,6 +73,7 @@ class Writer:
 
     async def _drain(self) -> None:
         while self._queue:
+            await self.may_write.wait()
             if writes := self._begin(take_batch(self._queue, _size, _MAX_SAVES, _MAX_BYTES)):
                 self._end(writes, await self._write([write.save for write in writes]))
         self._lanes -= 1
