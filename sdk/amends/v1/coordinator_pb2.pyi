@@ -466,7 +466,9 @@ class ListResponse(google.protobuf.message.Message):
     TRANSACTIONS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
-    """Empty after the last page."""
+    """Empty only after the last page. Each call reads a bounded part of the log,
+    so an earlier page can be short, or even empty.
+    """
     @property
     def transactions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TransactionSummary]: ...
     def __init__(
