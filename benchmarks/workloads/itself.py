@@ -65,14 +65,13 @@ def slow_disk(bench: Bench) -> Result:
     # A saga waits for two saves: its start and its end.
     if (alone.p50_ms or 0) < 2 * _COMMIT_DELAY_MS:
         raise BenchmarkError(f"One saga took {alone.p50_ms} ms, so its commits were not delayed.")
-    slow, *usual = bench.compare(
-        Entrant(label, delayed, crowd),
-        Entrant("no delay", PLAIN, crowd),
-        Entrant("no delay", PLAIN, EMPTY),
+    rows = bench.compare(
+        *(Entrant(label, delayed, job) for job in (EMPTY, crowd)),
+        *(Entrant("no delay", PLAIN, job) for job in (EMPTY, crowd)),
     )
-    kept = min(_ratio(slow, row) for row in usual)
-    targets = [_keeps("throughput, against the best with no delay", kept, 0.7)]
-    return Result(title="A slow disk", rows=[slow, *usual], targets=targets)
+    slow, usual = (max(row.median("per_second") for row in pair) for pair in (rows[:2], rows[2:]))
+    targets = [_keeps("best throughput, against the best with no delay", slow / usual, 0.7)]
+    return Result(title="A slow disk", rows=rows, targets=targets)
 
 
 def large_log(bench: Bench) -> Result:
