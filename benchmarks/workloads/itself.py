@@ -61,7 +61,7 @@ def slow_disk(bench: Bench) -> Result:
     crowd = replace(EMPTY, concurrency=2048)
     label = f"{_COMMIT_DELAY_MS} ms added to each commit"
     bench.keep_only([delayed, PLAIN])
-    alone = bench.run(Entrant(label, delayed, replace(ALONE, limit=10)))
+    alone = bench.run(Entrant(label, delayed, replace(ALONE, limit=11, seconds=600)))
     # A saga waits for two saves: its start and its end.
     if (alone.p50_ms or 0) < 2 * _COMMIT_DELAY_MS:
         raise BenchmarkError(f"One saga took {alone.p50_ms} ms, so its commits were not delayed.")
