@@ -34,7 +34,7 @@ class Load:
         self.refused = 0
         # For each message of refusals: how long after its starts were due, and how many.
         self.refusal_seconds: list[tuple[float, int]] = []
-        self._call = channel.unary_stream(_METHOD, None, api.StartBatchResponse.FromString)
+        self._call: Any = channel.unary_stream(_METHOD, None, api.StartBatchResponse.FromString)
         self._waits = waits
         start = api.StartRequest(id=_ID_MARK, plan=plan.to_proto())
         start.wait.seconds = 100 if waits else 0

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from benchmarks.bounds.load import Load, connect, meanwhile
 from benchmarks.bounds.rig import Figure, Rig, Slow, saga
+from benchmarks.processes import cpu_seconds
 
 NEIGHBOUR_PER_SECOND = 200
 SLOW_SECONDS = 5
@@ -20,21 +21,26 @@ _SECONDS = 5
 
 
 async def measure(new_rig: Callable[[], Rig]) -> list[Figure]:
-    rates: dict[str, list[float]] = {"healthy": [], "dead": [], "slow": []}
+    rounds: dict[str, list[tuple[float, float]]] = {"healthy": [], "dead": [], "slow": []}
     for _ in range(ROUNDS):
-        for kind, measured in rates.items():
+        for kind, measured in rounds.items():
             async with new_rig() as rig:
-                measured.append(await _rate_beside(rig, kind))
-    baseline, *others = map(statistics.median, rates.values())
-    figures = [Figure("Throughput beside a healthy participant", f"{baseline:,.0f} a second")]
-    for kind, rate in zip(("a dead one", f"one that takes {SLOW_SECONDS} s"), others, strict=True):
-        change = rate / baseline - 1
-        text = f"{rate:,.0f} a second, {change:+.0%}"
-        figures.append(Figure(f"Throughput beside {kind}", text, "-10%", change > -0.1))
+                measured.append(await _run_beside(rig, kind))
+    figures, baseline = [], 0.0
+    for kind, measured in rounds.items():
+        rate, cpu = map(statistics.median, zip(*measured, strict=True))
+        what = f"Throughput beside a {kind} participant, and the node's CPU a saga"
+        text = f"{rate:,.0f} a second, {cpu * 1e6:.0f} us"
+        if kind == "healthy":
+            baseline = rate
+            figures.append(Figure(what, text))
+        else:
+            change = rate / baseline - 1
+            figures.append(Figure(what, f"{text}; {change:+.0%}", "-10%", change > -0.1))
     return figures
 
 
-async def _rate_beside(rig: Rig, kind: str) -> float:
+async def _run_beside(rig: Rig, kind: str) -> tuple[float, float]:
     server = await rig.serve("neighbour", Slow(SLOW_SECONDS if kind == "slow" else 0))
     if kind == "dead":
         await server.stop(None)
@@ -45,4 +51,6 @@ async def _rate_beside(rig: Rig, kind: str) -> float:
         await users.send(_BACKLOG)
         async with meanwhile(others.saturate(), users.offer(NEIGHBOUR_PER_SECOND)):
             await asyncio.sleep(_WARM_SECONDS)
-            return await others.rate(_SECONDS)
+            before = cpu_seconds(node.process.pid)
+            rate = await others.rate(_SECONDS)
+            return rate, (cpu_seconds(node.process.pid) - before) / (rate * _SECONDS)

@@ -4,12 +4,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import grpc
 import pytest
 import sqlalchemy as sa
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from amends import Retry, Saga, Tcc
 from amends_coordinator.settings import Settings
 from tests.cluster.nodes import PATIENCE, Nodes, plan_of
+from tests.support.freezing import frozen
 from tests.support.ledger import Ledger
 from tests.support.ports import held_port
 from tests.support.postgres import Postgres
@@ -77,6 +81,21 @@ def test_the_log_stops_during_a_takeover(server, nodes, connect, ledger, id):
     assert received == ["execute a"]
     assert connect(second).wait(id, timeout=PATIENCE).committed
     assert ledger.effects(id) == ["do a", "do b"]
+
+
+def test_a_node_whose_log_hangs_says_that_it_is_not_serving(server, nodes, connect):
+    node = nodes.start()
+    with grpc.insecure_channel(node.address) as channel:
+
+        def is_serving():
+            status = HealthStub(channel).Check(HealthCheckRequest()).status
+            return status == HealthCheckResponse.SERVING
+
+        wait_until(is_serving)
+        with frozen(server.process):
+            wait_until(lambda: not is_serving())
+        wait_until(is_serving)
+    assert connect(node).run(plan_of("a")).committed
 
 
 @pytest.mark.slow

@@ -30,8 +30,10 @@ logger = logging.getLogger("amends")
 _POLL_SECONDS = 0.05
 _PAUSES_SECONDS = 0.5
 # On a stop, answers get this long to arrive, and then the last saves get theirs.
-_DRAIN_SECONDS = 0.25
+_DRAIN_SECONDS = 0.1
 _HANDOVER_SECONDS = 5.0
+# A database that hangs gives no error. It counts as lost this long after the lease has run out.
+_SILENCE_SECONDS = 5.0
 
 
 def wall_clock() -> int:
@@ -78,6 +80,7 @@ class Node:
         self._loads = Threads("load", 3)
         self._beats = Threads("lease", 1)
         self._is_cut_off = False
+        self._renewed_at = time.monotonic()
         self._pause_reads = asyncio.Lock()
         tracing, listener = Tracing(tracer_provider), listener or Listener()
         self.driver = Driver(
@@ -98,7 +101,9 @@ class Node:
 
     @property
     def is_healthy(self) -> bool:
-        return self.desk.is_open and not (self._is_cut_off or self.driver.writer.outage)
+        overdue = time.monotonic() - self._renewed_at - self.settings.lease.total_seconds()
+        has_log = not (self._is_cut_off or self.driver.writer.outage or overdue > _SILENCE_SECONDS)
+        return self.desk.is_open and has_log
 
     def set_participants(self, settings: Settings) -> None:
         """One that is left out takes no new steps, and keeps its link for those under way."""
@@ -176,6 +181,7 @@ class Node:
             self._is_cut_off = True
             raise
         self.living_nodes, self._is_cut_off = living, False
+        self._renewed_at = time.monotonic()
         self.sweeper.node_count = max(len(living), 1)
 
     async def _poll(self) -> None:
