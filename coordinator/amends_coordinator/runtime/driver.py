@@ -19,6 +19,8 @@ from amends_coordinator.store.log import Log
 # C2. Together these put progress in the log within about 200 ms.
 ROUND_SECONDS = 0.05
 _LAZY_SAVE_MS = 145
+# One that only awaits answers is looked at this often, so a slow participant's queue costs little.
+_FULL_ROUND_MS = 250
 # A transaction with nothing to do for this long goes back to the log (C7).
 _PARK_MS = 1000
 # About what a step takes in memory, besides its payload.
@@ -42,6 +44,8 @@ class Driver:
         self.tracing = tracing
         self.listener = listener
         self.holds: dict[str, Hold] = {}
+        self._lively: dict[Hold, None] = {}
+        self._full_round_ms = 0
         self.held_bytes = 0
         self.waiters = Waiters()
         self.links: dict[str, Link] = {}
@@ -81,6 +85,7 @@ class Driver:
         """Do what the transaction now calls for. Called after anything that changes it."""
         if not hold.is_live:
             return
+        self._lively[hold] = None
         tx = hold.tx
         if self.is_sending and not hold.is_parking:
             while tx.ready and (attempts := take_attempts(tx, now)):
@@ -97,7 +102,10 @@ class Driver:
     def make_round(self) -> None:
         """Deadlines, lazy saves and parking, for all at once: a timer each would cost more."""
         now = self.clock()
-        for hold in self.holds.values():
+        # By distance, since a clock can be set back.
+        if is_full := abs(now - self._full_round_ms) >= _FULL_ROUND_MS:
+            self._full_round_ms = now
+        for hold in list(self.holds.values() if is_full else self._lively):
             tx = hold.tx
             if hold.is_parking:
                 continue
@@ -115,6 +123,8 @@ class Driver:
                 tx.in_flight and now - tx.confirmed_ms > self.policy.fresh_ms // 2
             ):
                 self.writer.enqueue(hold)
+            elif tx.in_flight and not (tx.dirty or tx.timers):
+                self._lively.pop(hold, None)
 
     def hold_back(self, is_held: bool) -> None:
         """While held, saves and commands stay in their queues."""
@@ -136,6 +146,7 @@ class Driver:
     def release(self, hold: Hold) -> None:
         hold.is_live = False
         del self.holds[hold.tx.id]
+        self._lively.pop(hold, None)
         self.held_bytes -= hold.size_bytes
         if hold.timer:
             hold.timer.cancel()

@@ -20,8 +20,8 @@ _WORK_SECONDS = 0.1
 _INTAKE_SECONDS = 0.1
 # The node is idle if it uses less than a quarter of a nap this long.
 _NAP_SECONDS = 0.002
-# Fewer in one round do not pay for holding everything back.
-_FLOOD_REFUSALS = 64
+# Fewer in one round, such as those for one slow participant, do not pay for holding all back.
+_FLOOD_REFUSALS = 128
 
 
 async def let_callers_in(driver: Driver, desk: Desk) -> bool:
@@ -35,11 +35,10 @@ async def let_callers_in(driver: Driver, desk: Desk) -> bool:
     desk.is_flooded = True
     driver.hold_back(True)
     try:
-        is_drained = await _idles_within(_INTAKE_SECONDS, time.thread_time)
+        await _idles_within(_INTAKE_SECONDS, time.thread_time)
     finally:
         driver.hold_back(False)
-    refused = desk.refusals - refusals
-    desk.is_flooded = refused >= (_FLOOD_REFUSALS if is_drained else 1)
+    desk.is_flooded = desk.refusals - refusals >= _FLOOD_REFUSALS
     return desk.is_flooded
 
 
