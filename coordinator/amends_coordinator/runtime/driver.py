@@ -49,7 +49,9 @@ class Driver:
         self.held_bytes = 0
         self.waiters = Waiters()
         self.links: dict[str, Link] = {}
-        self.writer = Writer(log, tasks, listener, self._begin_writes, self._end_writes)
+        self.writer = Writer(
+            log, tasks, listener, self._begin_writes, self._end_writes, self._patience_ms
+        )
         # Called for each waiter whose transaction was lost before it saw its change saved.
         self.look_up: Callable[[Waiter], None] = lambda _: None
         self.is_sending = True
@@ -160,6 +162,10 @@ class Driver:
             if waiter.is_urgent and waiter.until(tx):
                 return True
         return False
+
+    def _patience_ms(self, hold: Hold) -> int:
+        steps = hold.tx.graph.steps
+        return self.link(steps[0].participant).patience_ms if steps else 0
 
     def _can_park(self, hold: Hold, now: int) -> bool:
         tx = hold.tx

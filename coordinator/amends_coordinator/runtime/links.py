@@ -18,6 +18,7 @@ from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core import answers
 from amends_coordinator.core.attempts import Attempt
 from amends_coordinator.core.commands import command_bytes, stamp, write_command
+from amends_coordinator.runtime.backlog import Backlog
 from amends_coordinator.runtime.channel import Channel
 from amends_coordinator.runtime.holds import Hold
 from amends_coordinator.runtime.listener import Listener
@@ -35,10 +36,6 @@ FULL_QUEUE = 2048
 _RECONNECT_PAUSE_SECONDS = 0.1
 # Calls on a channel that the configuration has replaced get this long to end.
 _OLD_CHANNEL_SECONDS = 60.0
-# Where even a participant's quickest answers are slow, it has a backlog, and a command would only
-# wait there. It waits here instead, for this share of that time, and so gets company in its call.
-_GATHER_SHARE = 10
-_MAX_GATHER_MS = 10
 
 Job = tuple[Hold, Attempt]
 
@@ -73,7 +70,8 @@ class Link:
         self._loop = asyncio.get_running_loop()
         self._is_flush_due = False
         self._is_held = False
-        self._latencies_ms = deque([0], maxlen=8)
+        self._backlog = Backlog()
+        self._gathering: asyncio.TimerHandle | None = None
         self._can_batch = True
         self._limit = 0
         self._reconnecting: asyncio.Task[None] | None = None
@@ -100,6 +98,11 @@ class Link:
     @property
     def is_reachable(self) -> bool:
         return not self.outage and self.channel is not None and not self.channel.is_failing
+
+    @property
+    def patience_ms(self) -> int:
+        """How long the saves of its transactions may wait for company."""
+        return self._backlog.wait_ms // 2 if self.in_flight else 0
 
     def send(self, hold: Hold, attempt: Attempt, now: int) -> None:
         if self._is_held_up(hold, attempt, now):
@@ -149,14 +152,19 @@ class Link:
     def _flush_soon(self) -> None:
         if self._is_flush_due:
             return
-        self._is_flush_due = True
-        if self.in_flight and (gather_ms := min(self._latencies_ms) // _GATHER_SHARE):
-            self._loop.call_later(min(gather_ms, _MAX_GATHER_MS) / 1000, self._flush)
-        else:
+        # Once it has less in hand than could go to it, it might run dry.
+        is_well_fed = self.in_flight > min(len(self.queue), self._limit - self.in_flight)
+        if not (is_well_fed and self._backlog.wait_ms):
+            self._is_flush_due = True
             self._loop.call_soon(self._flush)
+        elif not self._gathering:
+            self._gathering = self._loop.call_later(self._backlog.wait_ms / 1000, self._flush)
 
     def _flush(self) -> None:
         self._is_flush_due = False
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
         if self._is_held:
             return
         now = self._around.clock()
@@ -197,7 +205,11 @@ class Link:
         try:
             async for replies in channel.send(request, timeout_ms / 1000):
                 now = around.clock()
-                self._latencies_ms.append(max(now - jobs[0][1].sent_ms, 0))
+                if replies:
+                    first = jobs[replies[0][0]][1]
+                    self._backlog.observe(
+                        first.activity.step.action, first.phase, now - first.sent_ms
+                    )
                 for index, response in replies:
                     if job := waiting.pop(index, None):
                         hold, attempt = job

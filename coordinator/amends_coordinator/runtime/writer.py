@@ -43,6 +43,7 @@ class Writer:
         listener: Listener,
         begin: Callable[[list[Hold]], list[Write]],
         end: Callable[[list[Write], set[str]], None],
+        patience_ms: Callable[[Hold], int],
     ) -> None:
         self._log = log
         self._tasks = tasks
@@ -52,6 +53,9 @@ class Writer:
         self._threads = Threads("save", log.backend.lanes)
         self._queue: deque[Hold] = deque()
         self._lanes = 0
+        self._patience_ms = patience_ms
+        self._is_due = False
+        self._gathering: asyncio.TimerHandle | None = None
         self.outage: LogUnavailable | None = None
         # Cleared for a moment during a flood of calls.
         self.may_write = asyncio.Event()
@@ -64,17 +68,32 @@ class Writer:
     def enqueue(self, hold: Hold) -> None:
         hold.is_queued = True
         self._queue.append(hold)
+        if self._is_due or not (patience_ms := self._patience_ms(hold)):
+            self._write_soon()
+        elif not self._gathering:
+            loop = asyncio.get_running_loop()
+            self._gathering = loop.call_later(patience_ms / 1000, self._write_soon)
+
+    def close(self) -> None:
+        if self._gathering:
+            self._gathering.cancel()
+        self._threads.close()
+
+    def _write_soon(self) -> None:
+        self._is_due = True
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
         if self._lanes < self._log.backend.lanes and len(self._queue) > self._lanes * _WORTH_A_LANE:
             self._lanes += 1
             self._tasks.spawn(self._drain())
 
-    def close(self) -> None:
-        self._threads.close()
-
     async def _drain(self) -> None:
-        while self._queue:
+        while self._is_due:
             await self.may_write.wait()
-            if writes := self._begin(take_batch(self._queue, _size, _MAX_SAVES, _MAX_BYTES)):
+            holds = take_batch(self._queue, _size, _MAX_SAVES, _MAX_BYTES)
+            self._is_due = bool(self._queue)
+            if writes := self._begin(holds):
                 self._end(writes, await self._write([write.save for write in writes]))
         self._lanes -= 1
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
@@ -24,9 +25,10 @@ from amends.v1 import participant_pb2 as pb
 
 _log = logging.getLogger("amends.participant")
 
-# Under load, a reply waits at most this long for the rest of its batch. Sent alone, it would bring
-# the next step in a call of its own, and batches would shrink just when they are needed most.
-GATHER_SECONDS = 0.01
+# Under load, a reply waits for the rest of its batch. Sent alone, it would bring the next step in a
+# call of its own, and batches would shrink just when they are needed most. It waits half as long
+# as it has taken, within these bounds, so a quick reply stays quick.
+GATHER_SECONDS = (0.002, 0.05)
 
 Problem = tuple[grpc.StatusCode, str]
 
@@ -37,6 +39,7 @@ class _Replies:
     def __init__(self, count: int, dispatcher: Dispatcher, wake: Callable[[], object]) -> None:
         self.has_left = False
         self._unsent = count
+        self._began = time.monotonic()
         self._dispatcher = dispatcher
         self._wake = wake
         self._ready: deque[pb.BatchReply] = deque()
@@ -64,7 +67,8 @@ class _Replies:
                 yield None
                 continue
             if self._dispatcher.is_busy() and self._must_wait_for(self._unsent):
-                yield GATHER_SECONDS
+                least, most = GATHER_SECONDS
+                yield min(max((time.monotonic() - self._began) / 2, least), most)
                 self._awaited = 0
             replies = take_batch(self._ready, pb.BatchReply.ByteSize)
             self._unsent -= len(replies)
