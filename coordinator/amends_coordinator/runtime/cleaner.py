@@ -23,6 +23,9 @@ _FORGET_SECONDS = 10.0
 _PUT_OFF_MS = 600_000
 # It rests this many times as long as it worked, so a backlog takes little from live traffic.
 _REST_FACTOR = 4
+# But it deletes at least this many for each that finishes, or the log would grow for ever.
+_PACE = 1.1
+_NAP_SECONDS = 0.05
 
 
 class Cleaner:
@@ -32,9 +35,11 @@ class Cleaner:
         self._log = log
         self._threads = threads
 
-    async def clean(self) -> bool:
+    async def clean(self, node_count: int) -> bool:
         """One batch. Say whether more are likely."""
         began, now = time.monotonic(), self._driver.clock()
+        # The other nodes are taken to be as busy as this one.
+        due_count = self._driver.finished_count + _PER_BATCH / (_PACE * node_count)
         before_ms = now - self.retention_ms
         expired = await self._threads.run(retention.expired, self._log, before_ms, _PER_BATCH)
         keys: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -55,8 +60,9 @@ class Cleaner:
                 await self._threads.run(retention.put_off, self._log, ids, before_ms + delay_ms)
         if done := {record.row.id for record in expired} - early - unforgotten:
             await self._threads.run(retention.delete, self._log, done, before_ms)
-        # Falling behind for good would cost more than the traffic gains from a longer rest.
-        await asyncio.sleep(min((time.monotonic() - began) * _REST_FACTOR, CLEAN_SECONDS))
+        rested = time.monotonic() + min((time.monotonic() - began) * _REST_FACTOR, CLEAN_SECONDS)
+        while (left := rested - time.monotonic()) > 0 and self._driver.finished_count < due_count:
+            await asyncio.sleep(min(left, _NAP_SECONDS))
         return bool(expired)
 
     async def _forget(self, participant: str, ids_by_key: dict[str, str]) -> set[str]:

@@ -47,6 +47,7 @@ class Driver:
         self._lively: dict[Hold, None] = {}
         self._full_round_ms = 0
         self.held_bytes = 0
+        self.finished_count = 0
         self.waiters = Waiters()
         self.links: dict[str, Link] = {}
         self.writer = Writer(
@@ -232,6 +233,7 @@ class Driver:
         if row.version == 1:
             self.listener.started(hold.tx)
         if row.finished_ms:
+            self.finished_count += 1
             self.listener.finished(hold.tx)
         elif row.stuck_ms and row.stuck_ms != hold.saved_stuck_ms:
             hold.saved_stuck_ms = row.stuck_ms

@@ -191,7 +191,7 @@ class Node:
         await asyncio.sleep(min(4 * (time.monotonic() - began), 1))
 
     async def _clean(self) -> bool:
-        return self.is_leader and await self.cleaner.clean()
+        return self.is_leader and await self.cleaner.clean(len(self.living_nodes))
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> bool:

@@ -1,6 +1,7 @@
 """Saving and loading transactions."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -21,6 +22,10 @@ _LOAD_BYTES = 32 * MIB
 _AMONG_IDS = _t.id.in_(sa.bindparam("ids", expanding=True))
 _ROWS = sa.select(*(_t[name] for name in Row._fields)).where(_AMONG_IDS)
 _STAMPS = sa.select(_t.id, _t.version, _t.token).where(_AMONG_IDS)
+_LIMIT = sa.bindparam("limit", type_=sa.Integer)
+_BLOCKED = (
+    sa.select(_t.id).where(_t.blocked_on.in_(sa.bindparam("names", expanding=True))).limit(_LIMIT)
+)
 _PARTS = (
     sa.select(parts.c.data)
     .join(transactions)
@@ -94,14 +99,17 @@ class Log:
 
     def due(self, node: str, now: int, limit: int) -> list[str]:
         """Parked transactions whose time has come, and those whose holder has died."""
-        living = sa.select(nodes.c.id).where(nodes.c.lease_ms > self.backend.clock)
-        is_free = _t.holder.is_(None) | ((_t.holder != node) & _t.holder.not_in(living))
-        query = sa.select(_t.id).where(_t.due_ms <= now, is_free).order_by(_t.due_ms).limit(limit)
-        return [row.id for row in self.read(query)]
+        return [row.id for row in self.read(self._due, node=node, now=now, limit=limit)]
 
     def blocked(self, participants: Collection[str], limit: int) -> list[str]:
-        query = sa.select(_t.id).where(_t.blocked_on.in_(participants)).limit(limit)
-        return [row.id for row in self.read(query)]
+        return [row.id for row in self.read(_BLOCKED, names=list(participants), limit=limit)]
+
+    @cached_property
+    def _due(self) -> sa.Executable:
+        living = sa.select(nodes.c.id).where(nodes.c.lease_ms > self.backend.clock)
+        is_orphan = (_t.holder != sa.bindparam("node")) & _t.holder.not_in(living)
+        is_due = (_t.due_ms <= sa.bindparam("now")) & (_t.holder.is_(None) | is_orphan)
+        return sa.select(_t.id).where(is_due).order_by(_t.due_ms).limit(_LIMIT)
 
     def _among(self, query: sa.Executable, ids: Collection[str]) -> Iterator[sa.Row[Any]]:
         listed = list(ids)

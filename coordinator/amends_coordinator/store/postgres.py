@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -107,9 +107,19 @@ class Postgres(Backend):
         values: dict[str, object] = {"rows": _encode(rows), "token": token}
         if parts := {save.row.id: save.part for save in saves if save.part}:
             values.update(ids=list(parts), parts=list(parts.values()))
-        with self.engine.connect() as connection:
-            statement = _WITH_PARTS if parts else _WITHOUT_PARTS
-            written: int = connection.exec_driver_sql(statement, values).scalar_one()
+        statement = _WITH_PARTS if parts else _WITHOUT_PARTS
+        # A lone saga waits for this twice, and SQLAlchemy's layers cost as much as the driver's.
+        failure = self.engine.dialect.loaded_dbapi.Error
+        try:
+            with closing(self.engine.raw_connection()) as pooled:
+                driver: Any = pooled.driver_connection
+                try:
+                    written: int = driver.execute(statement, values, prepare=True).fetchone()[0]
+                except failure:
+                    pooled.invalidate()
+                    raise
+        except failure as error:
+            raise sa.exc.DBAPIError(None, None, error) from None
         return written
 
 
