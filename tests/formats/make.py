@@ -1,4 +1,4 @@
-"""Writes down what this release stores. Run `python -m tests.formats.make NAME` for a new format."""
+"""Writes down what this release stores: `python -m tests.formats.make NAME` for a new format."""
 
 import sqlite3
 import subprocess

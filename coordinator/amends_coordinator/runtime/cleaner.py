@@ -61,7 +61,9 @@ class Cleaner:
         if done := {record.row.id for record in expired} - early - unforgotten:
             await self._threads.run(retention.delete, self._log, done, before_ms)
         rested = time.monotonic() + min((time.monotonic() - began) * _REST_FACTOR, CLEAN_SECONDS)
-        while (left := rested - time.monotonic()) > 0 and self._driver.finished_count < due_count:
+        while self._driver.finished_count < due_count:
+            if (left := rested - time.monotonic()) <= 0:
+                break
             await asyncio.sleep(min(left, _NAP_SECONDS))
         return bool(expired)
 
