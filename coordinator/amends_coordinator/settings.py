@@ -269,7 +269,10 @@ def _read_file(file: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise SettingsError(f"{file} is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{file} is not valid TOML: {error}.") from None
+        raise SettingsError(
+            f"{file} is not valid TOML: {error}. Text needs straight quotes, and pasted text can "
+            "bring no-break spaces or ``` lines with it."
+        ) from None
     for key in values.keys() - Settings.model_fields.keys():
         hint = suggest(key.lower(), Settings.model_fields)
         raise SettingsError(f"{file} has the unknown key {one_line(key, 60)!r}. {hint}")
