@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from amends import Aborted, AsyncClient, IdReused, Saga, Tcc, WrongState
+from amends import Aborted, AsyncClient, IdReused, Saga, StillRunning, Tcc, WrongState
 from tests.client.bank import Hold, Money
 
 
@@ -149,3 +149,22 @@ def test_async_steps_run_together_and_a_cancelled_block_aborts(coordinator, clie
 def test_a_step_outside_its_block_is_named(client):
     with pytest.raises(WrongState, match=r"with client\.open"):
         client.open(Saga("x")).step("bank.debit")
+
+
+def test_a_rerun_that_raises_does_not_pass_for_an_abort(client, id):
+    transfer(client, id)
+    with pytest.raises(WrongState, match="already committed"), client.open(Tcc("transfer"), id=id):
+        raise ValueError("not enough money")
+
+
+def test_a_step_that_the_caller_gave_up_on_is_not_committed_with_the_rest(client, id):
+    client.pause("bank")
+    try:
+        with client.open(Tcc("transfer"), id=id, timeout=timedelta(seconds=1)) as tx:
+            with pytest.raises(StillRunning):
+                tx.step("bank.hold_debit", Money(10))
+            with pytest.raises(WrongState, match="hold_debit"):
+                tx.commit()
+    finally:
+        client.resume("bank")
+    assert client.wait(id).aborted

@@ -4,8 +4,11 @@ import asyncio
 import random
 import resource
 import shutil
+import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import grpc
@@ -232,3 +235,43 @@ def test_a_restored_log_drives_forward_what_had_committed_and_holds_open_ones(tm
         assert ledger.effects("committed") == ["do a", "do b"]
         assert ledger.effects("aborted") == ["do a", "do b", "undo b", "undo a"]
         assert ledger.effects("open") == ["do a", "confirm a"]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_an_answer_that_is_not_protobuf_is_an_error_of_that_step(tmp_path, steps):
+    handlers = {
+        "Execute": grpc.unary_unary_rpc_method_handler(lambda *_: b"\xff"),
+        "Batch": grpc.unary_stream_rpc_method_handler(lambda *_: iter([b"\xff"])),
+    }
+    service = grpc.method_handlers_generic_handler("amends.v1.ParticipantService", handlers)
+    with ThreadPoolExecutor(2) as threads:
+        server = grpc.server(threads, [service])
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        with Coordinator(tmp_path, {"p": address}) as node, Client(node.address) as client:
+            plan = Tcc("plan")
+            for n in range(steps):
+                plan.step("p.act", name=str(n))
+            client.start(plan, id="id")
+            wait_until(lambda: "_answer: " in client.get("id").last_error)
+        server.stop(None).wait()
+
+
+def test_a_damaged_record_is_named_and_stops_nothing_else(tmp_path, ledger):
+    with (
+        Coordinator(tmp_path, {"ledger": ledger.address}) as coordinator,
+        Client(coordinator.address) as client,
+        grpc.insecure_channel(coordinator.address) as channel,
+    ):
+        client.run(PLAN, id="damaged")
+
+        def change(assignment):
+            with closing(sqlite3.connect(tmp_path / "amends.db")) as database, database:
+                database.execute(f"UPDATE amends_transactions SET {assignment}")
+
+        change("tail = x'ff'")
+        with pytest.raises(grpc.RpcError, match="is damaged"):
+            CoordinatorServiceStub(channel).Get(api.GetRequest(id="damaged"))
+        change("retained_ms = 1")
+        wait_until(lambda: not list(client.list()))
+        assert client.run(PLAN).committed

@@ -13,6 +13,8 @@ from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import Session
 
 from amends.events import Inbox, Relay
+from amends.events._applying import Applier, read_event
+from amends.events._broker import Message
 from tests.events.helpers import (
     async_twin,
     dead_letters,
@@ -340,3 +342,18 @@ def test_async_sessions_and_handlers(engine, broker):
 
     asyncio.run(scenario())
     assert noted(engine) == ["question 2", "answer 2"]
+
+
+def test_a_replica_with_no_handler_leaves_an_event_to_a_newer_one(engine, broker, nats_server):
+    outbox = new_outbox("shop", engine)
+    with Relay(outbox, broker=broker):
+        publish(engine, outbox, "added", "new")
+        wait_until_empty(outbox)
+    [sent] = nats_server.messages(f"{broker.prefix}_events")
+    newer = Applier(noting_inbox(outbox, "added", max_attempts=1))
+    older = Applier(noting_inbox(outbox, "said", max_attempts=1))
+    newer.store([Message("added", sent.headers, sent.data)])
+    [row] = older.queue.claim(1, 60_000, set())
+    older.apply(read_event(row))
+    newer.apply(read_event(row))
+    assert noted(engine) == ["new"]

@@ -172,7 +172,10 @@ def _as_error(body: object) -> wire.Error:
         case wire.Done():
             message = "The participant answered too_late, which only a pivot may."
             return wire.Error(code="bad_answer", message=message, permanent=True)
-    return wire.Error(code="bad_answer", message="The participant's answer has no outcome.")
+    return wire.Error(
+        code="bad_answer",
+        message="The answer has no outcome, or is not valid protobuf.",
+    )
 
 
 def _pend(tx: Transaction, activity: Activity, pending: wire.Pending, now: int) -> None:

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from amends._shared.payloads import payload_bytes
 from amends._shared.text import one_line
 from amends.v1 import transaction_pb2 as pb
+from amends_coordinator.core.errors import Rejected
 from amends_coordinator.core.machine import EXECUTING, SETTLED_BY, Transaction
 from amends_coordinator.core.policy import Policy
 from amends_coordinator.core.record_pb2 import Journal, SavedActivity, Snapshot
@@ -17,6 +20,8 @@ from amends_coordinator.core.times import NEVER
 _MAX_TAIL_BYTES = 4096
 # A held transaction is looked for after this long, and taken over if its holder has died.
 _ORPHAN_CHECK_MS = 1000
+# What reading a record raises if something else has written to it.
+DAMAGED = (DecodeError, LookupError, ValueError, Rejected)
 _SAVED_FIELDS = (
     "due_ms",
     "failures",

@@ -56,7 +56,9 @@ class Channel:
         if len(commands) == 1:
             kind = commands[0].WhichOneof("request") or ""
             message = getattr(commands[0], kind)
-            yield [(0, await self._unary[kind](message, timeout=seconds, metadata=self._metadata))]
+            answer = await self._unary[kind](message, timeout=seconds, metadata=self._metadata)
+            # For a message that it cannot decode, gRPC gives None and no error.
+            yield [(0, answer or wire.ExecuteResponse())]
             return
         kinds = [command.WhichOneof("request") or "" for command in commands]
         call = self._stub.Batch(request, timeout=seconds, metadata=self._metadata)
@@ -64,7 +66,7 @@ class Channel:
             async for response in call:
                 yield [
                     (index, getattr(reply, kinds[index]))
-                    for reply in response.replies
+                    for reply in (response.replies if response else ())
                     if (index := reply.index) < len(kinds)
                 ]
         except asyncio.CancelledError:

@@ -9,7 +9,7 @@ import grpc
 
 from amends._shared.limits import MAX_FORGET_KEYS
 from amends_coordinator.core.commands import step_key
-from amends_coordinator.core.records import leftovers
+from amends_coordinator.core.records import DAMAGED, leftovers
 from amends_coordinator.runtime.driver import Driver
 from amends_coordinator.runtime.threads import Threads
 from amends_coordinator.store import retention
@@ -45,7 +45,13 @@ class Cleaner:
         keys: defaultdict[str, dict[str, str]] = defaultdict(dict)
         early, wait_ms = set(), 0
         for record in expired:
-            participants, last_expiry_ms = leftovers(record)
+            try:
+                participants, last_expiry_ms = leftovers(record)
+            except DAMAGED:
+                logger.warning(
+                    "Transaction %r is damaged, so no keys are forgotten.", record.row.id
+                )
+                continue
             # However short the retention, no command may outlive its tombstone.
             if (left_ms := last_expiry_ms + self._driver.policy.clock_skew_ms - now) > 0:
                 early.add(record.row.id)

@@ -160,10 +160,15 @@ class Desk:
                     self._waiters.answer(waiter, outage)
                 continue
             for transaction_id, waiters in asked.items():
-                if transaction_id in found:
-                    self._show(found[transaction_id], [w for w in waiters if not w.is_done])
-                else:
+                if transaction_id not in found:
                     self._wanted.setdefault(transaction_id, []).extend(waiters)
+                    continue
+                try:
+                    self._show(found[transaction_id], [w for w in waiters if not w.is_done])
+                except records.DAMAGED:
+                    problem = f"The record of transaction {transaction_id!r} is damaged in the log."
+                    for waiter in waiters:
+                        self._waiters.answer(waiter, Rejected(Reason.LOG_UNAVAILABLE, problem))
         self._is_reading = False
 
     def _show(self, record: records.Record | None, waiters: list[Waiter]) -> None:
@@ -181,6 +186,9 @@ class Desk:
                 # No request changes a finished transaction, but some are turned down.
                 waiter.apply(saved, now)
                 self._waiters.observe(waiter, saved.version, waiter.result_for(saved))
+                if not waiter.is_done and waiter.until is at_once:
+                    # A save overtook this read, and may have been the last for hours.
+                    self._want(waiter)
             else:
                 self._waiters.answer(waiter, _missing(waiter))
 

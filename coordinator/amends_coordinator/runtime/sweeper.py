@@ -3,8 +3,7 @@
 import logging
 import random
 
-from google.protobuf.message import DecodeError
-
+from amends_coordinator.core.records import DAMAGED
 from amends_coordinator.runtime.desk import Desk
 from amends_coordinator.runtime.driver import Driver
 from amends_coordinator.runtime.threads import Threads
@@ -54,7 +53,7 @@ class Sweeper:
             try:
                 driver.drive(driver.take_over(record, now), now)
                 taken += 1
-            except (DecodeError, LookupError, ValueError):
+            except DAMAGED:
                 logger.exception(
                     "Transaction %r is damaged in the log, and is left as it is.", row.id
                 )

@@ -118,4 +118,12 @@ class Writer:
 
 
 def _size(hold: Hold) -> int:
-    return sum(map(len, hold.tx.unsaved)) + len(hold.tx.tail)
+    tx = hold.tx
+    size = sum(map(len, tx.unsaved)) + len(tx.tail)
+    for answer in tx.unsaved_answers:
+        size += answer.ByteSize()
+    for activity in tx.active.values():
+        if activity.reason:
+            kept = (activity.progress, activity.verdict)
+            size += len(activity.last_error) + sum(each.ByteSize() for each in kept if each)
+    return size

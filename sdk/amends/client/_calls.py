@@ -15,7 +15,14 @@ from amends._shared.telemetry import trace_fields
 from amends.client._cluster import Cluster
 from amends.client._durations import seconds_of
 from amends.client._enums import RESOLUTIONS, Resolution, number_of
-from amends.client._errors import CallError, NotFound, StillRunning, WrongState
+from amends.client._errors import (
+    CallError,
+    NotFound,
+    Overloaded,
+    StillRunning,
+    Unavailable,
+    WrongState,
+)
 from amends.client._listings import (
     Filter,
     ParticipantStatus,
@@ -310,7 +317,14 @@ async def follow(cluster: Cluster, message: pb.Transaction, until: float) -> pb.
     """The final state; or, at `until`, the latest."""
     while message.state not in FINAL_STATES and monotonic() < until:
         request = rpc.GetRequest(id=message.id, view=ALL_OUTPUTS)
-        message = (await cluster.call("Get", request, until)).transaction
+        try:
+            message = (await cluster.call("Get", request, until)).transaction
+        except (Overloaded, Unavailable) as error:
+            raise Unavailable(
+                f"Transaction {message.id!r} is saved and goes on, but its result did not arrive. "
+                f"Wait for that id again. {error}",
+                error.reason,
+            ) from None
     return message
 
 

@@ -118,6 +118,9 @@ class Cluster:
         """Get ready for the next attempt, or raise what the caller should see."""
         addresses = self.transport.addresses
         self._reached |= not fault.never_sent
+        if outage.maybe_applied and fault.reason == "UNKNOWN_PARTICIPANT":
+            # The node that was lost may have known the participant, and have saved the call.
+            raise self._last_word(fault, outage, id) from None
         if not (fault.node_lost or fault.overloaded):
             raise fault.error(address) from None
         outage.attempts += 1

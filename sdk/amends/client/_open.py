@@ -15,7 +15,15 @@ from amends.client._calls import (
     start_request,
 )
 from amends.client._cluster import Cluster
-from amends.client._errors import CallError, NoOutput, StillRunning, Unavailable, WrongState
+from amends.client._errors import (
+    CallError,
+    InvalidRequest,
+    NoOutput,
+    Overloaded,
+    StillRunning,
+    Unavailable,
+    WrongState,
+)
 from amends.client._plans import Plan, StepOptions, build_step, step_name
 from amends.client._results import DONE_STATES, Transaction, read_output
 from amends.v1 import coordinator_pb2 as rpc
@@ -39,8 +47,8 @@ class AsyncOpenTransaction:
         self._start.plan.open = True
         self._timeout = timeout
         self._names = {step_name(step) for step in self._start.plan.steps}
-        # The steps that an earlier run of the block left uncommitted.
-        self._inherited: list[str] = []
+        # Steps that may take effect unasked: an earlier run's, and those whose call failed.
+        self._unclaimed: list[str] = []
         self._labels: dict[str, str] = {}
         self._entered = False
         self._ended = False
@@ -54,7 +62,7 @@ class AsyncOpenTransaction:
         self._entered = True
         found: pb.Transaction = await self._cluster.call("Start", self._start)
         if found.open and not found.HasField("failure"):
-            self._inherited = [step.name for step in found.steps]
+            self._unclaimed = [step.name for step in found.steps]
         return self
 
     async def __aexit__(
@@ -77,9 +85,19 @@ class AsyncOpenTransaction:
         # Only the type: the message may hold a payload.
         note = f"The caller raised {type(error).__name__}."
         try:
-            await self._abort(note, _HURRIED_ABORT if hurried else self._timeout)
+            result = await self._abort(note, _HURRIED_ABORT if hurried else self._timeout)
         except CallError as failure:
             error.add_note(f"Aborting {self.id!r} failed, so its deadline will end it. {failure}")
+            return
+        decision = result.to_proto().decision
+        if decision == pb.DECISION_UNDECIDED:
+            error.add_note(f"{self.id!r} may still commit: the outcome of its pivot is unknown.")
+        elif decision == pb.DECISION_COMMIT:
+            too_late = f"{self.id!r} had already committed, so nothing was undone."
+            if isinstance(error, Exception) and not isinstance(error, CallError):
+                # The caller would take its own exception for proof of an abort.
+                raise WrongState(f"The block raised, but {too_late}") from error
+            error.add_note(too_late)
 
     @overload
     async def step(
@@ -142,11 +160,11 @@ class AsyncOpenTransaction:
     async def commit(self) -> Transaction:
         """Return the committed transaction. Raises `Aborted` where it aborts after all."""
         self._require_entered()
-        if forgotten := [name for name in self._inherited if name not in self._names]:
+        if forgotten := [name for name in self._unclaimed if name not in self._names]:
             raise WrongState(
-                f"An earlier run of {self.id!r} added the step {forgotten[0]!r}, which this run "
-                "did not ask for, and a commit would keep it too. A replay must take the same "
-                "path. To commit all the steps as they are, use client.commit()."
+                f"{self.id!r} has the step {forgotten[0]!r}, from an earlier run or a call that "
+                "gave no result, and a commit would keep it too. Ask for that step again, or "
+                "abort. To commit all the steps as they are, use client.commit()."
             )
         # Whatever comes of this call, leaving the block must not turn it into an abort.
         self._ended = True
@@ -183,9 +201,11 @@ class AsyncOpenTransaction:
         self._names.add(name)
         try:
             return await self._extend(step)
-        except BaseException:
+        except BaseException as error:
             # The caller may catch the error and ask for the same step again.
             self._names.discard(name)
+            if not isinstance(error, InvalidRequest | WrongState | Overloaded):
+                self._unclaimed.append(name)
             raise
 
     async def _extend(self, step: pb.Step) -> pb.StepStatus:

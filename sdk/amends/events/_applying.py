@@ -15,7 +15,7 @@ from sqlalchemy.util import await_only
 
 from amends.events._broker import Message
 from amends.events._event import ERROR_HEADER, Event, Malformed, own_headers, valid_id
-from amends.events._ids import new_id, now_ms
+from amends.events._ids import made_ms, new_id, now_ms
 from amends.events._inbox import EventContext, Inbox
 from amends.events._queue import AT_ONCE, Queue, Row, failed, insert_or_lock, is_in_lane, new_row
 from amends.events._spans import processing
@@ -71,6 +71,10 @@ class Applier:
 
     def apply(self, event: Event) -> None:
         """Apply the event, hold it for an earlier one, or record its failure."""
+        is_recent = now_ms() < made_ms(event.id) + self._inbox._max_wait_ms
+        if is_recent and event.type not in self._inbox._handlers:
+            # A newer replica stored it, and will take it when its lease ends.
+            return None
         for repeats_left in reversed(range(_FREE_REPEATS + 1)):
             try:
                 return self._try(event)
