@@ -64,7 +64,7 @@ def encode(value: object) -> Payload:
 
 def _plain(value: Any) -> Any:
     """The value in JSON's own types."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SCALARS:
         return value
     if isinstance(value, Enum):
@@ -182,7 +182,7 @@ _cached_decoder = lru_cache(maxsize=1024)(_build_decoder)
 def _read_message(payload: Payload, kinds: list[type[Message]], name: str) -> Message:
     packed = payload.proto
     sent = one_line(packed.TypeName(), 128)
-    kind = next((kind for kind in kinds if packed.Is(kind.DESCRIPTOR)), None)
+    kind = next((kind for kind in kinds if packed.TypeName() == kind.DESCRIPTOR.full_name), None)
     if kind is None and kinds:
         raise PayloadError(f"The payload is a {sent}, which does not fit {name}.")
     if kind is None:

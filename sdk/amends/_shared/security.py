@@ -31,10 +31,10 @@ class Tls:
 
 
 def is_loopback(address: str) -> bool:
-    """Whether an address, in any of gRPC's usual forms, can be reached from this machine only."""
+    """Whether "host:port", "unix:" or an "ipv4:" list can be reached from this machine only."""
     if address.startswith("unix:"):
         return True
-    targets = re.sub("^(ipv4:|ipv6:|dns:///)", "", address).split(",")
+    targets = re.sub("^ipv[46]:", "", address).split(",")
     return all(map(_is_loopback_host, targets))
 
 
