@@ -26,6 +26,7 @@ from amends import (
     Unavailable,
     WrongState,
 )
+from amends.v1 import transaction_pb2 as pb
 from tests.client.scripted import Failing, Scripted, committed
 from tests.support.certificates import Authority
 
@@ -314,3 +315,28 @@ def test_a_client_may_be_made_before_a_fork_but_not_used():
         unused, used = subprocess.check_output(command, text=True, timeout=120).splitlines()
     assert unused == "committed"
     assert "used before the process forked" in used
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "words"),
+    [
+        (
+            lambda start: pb.Transaction(id=start.id, state=pb.STATE_RUNNING),
+            failing(StatusCode.RESOURCE_EXHAUSTED, "OVERLOADED"),
+            "'order-17' is saved and goes on",
+        ),
+        (
+            failing(StatusCode.UNAVAILABLE, "STOPPING"),
+            failing(StatusCode.INVALID_ARGUMENT, "UNKNOWN_PARTICIPANT"),
+            r"may have taken effect.*'order-17'",
+        ),
+    ],
+)
+def test_a_start_that_may_be_saved_is_never_reported_as_turned_down(first, then, words):
+    answers = iter([first])
+    with (
+        Scripted(lambda request: next(answers, then)(request)) as server,
+        Client(server.address) as client,
+        pytest.raises(Unavailable, match=words),
+    ):
+        client.run(PLAN, id="order-17", timeout=timedelta(seconds=2))

@@ -69,3 +69,27 @@ def test_a_wait_that_runs_out_during_the_first_save_still_ends(tmp_path):
             assert (await starting).transaction.state == pb.STATE_RUNNING
 
     asyncio.run(scenario())
+
+
+def test_a_wait_whose_last_read_is_overtaken_by_a_parking_still_ends(tmp_path):
+    async def scenario():
+        async with idle_node(tmp_path) as (node, service):
+            driver = node.driver
+            starting = asyncio.create_task(
+                service.start(start_request(wait={"seconds": 1}), ANYONE)
+            )
+            await until(lambda: "t" in driver.holds and driver.holds["t"].tx.version == 1)
+            stale, write = node.log.load(["t"]), Gate(node.log, "write")
+            driver.park(driver.holds["t"])
+            await write.reached()
+            node.log.load = lambda _: stale
+            read = Gate(node.log, "load")
+            node.now[0] += 1000
+            node.desk.make_round()
+            await read.reached()
+            write.open()
+            await until(lambda: not driver.holds)
+            read.open()
+            assert (await starting).transaction.version == 2
+
+    asyncio.run(scenario())
