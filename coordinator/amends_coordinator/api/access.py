@@ -35,7 +35,6 @@ ANYONE = Principal(is_operator=True)
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._verifies_certificates = settings.tls_client_ca is not None
-        self.is_open = True
         self._take(settings)
         # With no credentials set, the settings allow only loopback, or --insecure.
         self.is_open = not (self._callers or self._operators or self._verifies_certificates)

@@ -10,7 +10,7 @@ from amends._shared.text import one_line
 from amends.v1 import coordinator_pb2 as api
 from amends_coordinator.cli.values import parse_json, parse_time
 from amends_coordinator.core.errors import Reason, Rejected
-from amends_coordinator.monitoring.words import PHASES, STATES, words_of
+from amends_coordinator.core.words import PHASES, STATES, words_of
 from amends_coordinator.store.listing import UNFINISHED
 
 FILTER_FIELDS = ("id", "state", "name", "participant", "action", "phase", "error", "since", "until")

@@ -12,9 +12,9 @@ from starlette.responses import HTMLResponse
 
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.cli.terminal import safe
+from amends_coordinator.core import words
 from amends_coordinator.core.commands import step_key
 from amends_coordinator.core.times import milliseconds
-from amends_coordinator.monitoring import words
 
 _PREVIEW_CHARS = 2000
 _PREVIEW_BYTES = 256

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.times import milliseconds
+from amends_coordinator.core.words import PHASES
 from amends_coordinator.dashboard.graph import predecessors
-from amends_coordinator.monitoring.words import PHASES
 
 _ABORT_CAUSES = (pb.EVENT_KIND_FAILED, pb.EVENT_KIND_DEADLINE_PASSED, pb.EVENT_KIND_ABORT_REQUESTED)
 _MARKS = {

@@ -10,9 +10,9 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from amends_coordinator.core.words import PHASES
 from amends_coordinator.monitoring.tally import Tally
 from amends_coordinator.monitoring.webhook import Undelivered, Webhook
-from amends_coordinator.monitoring.words import PHASES
 from amends_coordinator.runtime.node import Node
 from amends_coordinator.store.alerting import Stuck, mark_announced, unannounced
 from amends_coordinator.store.census import count_stuck

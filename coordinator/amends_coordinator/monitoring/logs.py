@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from amends._shared.text import one_line
 from amends_coordinator.core.attempts import Attempt
 from amends_coordinator.core.machine import Transaction
-from amends_coordinator.monitoring.words import FAILURES, PHASES, WAITS
+from amends_coordinator.core.words import FAILURES, PHASES, WAITS
 from amends_coordinator.runtime.listener import Listener
 
 logger = logging.getLogger("amends")

@@ -10,9 +10,9 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from amends._shared import telemetry as names
 from amends.v1 import transaction_pb2 as pb
+from amends_coordinator.core.words import FAILURES, PHASES, STATES
 from amends_coordinator.monitoring.histogram import Histogram
 from amends_coordinator.monitoring.tally import Tally
-from amends_coordinator.monitoring.words import FAILURES, PHASES, STATES
 from amends_coordinator.runtime.node import Node
 from amends_coordinator.store.census import Census, take_census
 

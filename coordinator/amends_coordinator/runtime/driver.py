@@ -61,7 +61,7 @@ class Driver:
 
     def link(self, participant: str) -> Link:
         if participant not in self.links:
-            self.links[participant] = Link(participant, None, self._around)
+            self.links[participant] = Link(participant, self._around)
         return self.links[participant]
 
     def hold(self, tx: Transaction, now: int) -> Hold:

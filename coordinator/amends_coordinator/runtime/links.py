@@ -51,10 +51,8 @@ class Surroundings:
 
 
 class Link:
-    def __init__(
-        self, name: str, settings: ParticipantSettings | None, around: Surroundings
-    ) -> None:
-        """With no settings, it stands for a participant that this node does not know."""
+    def __init__(self, name: str, around: Surroundings) -> None:
+        """Until it is configured, it stands for a participant that this node does not know."""
         self.name = name
         self.settings: ParticipantSettings | None = None
         self.token: str | None = None
@@ -75,8 +73,6 @@ class Link:
         self._can_batch = True
         self._limit = 0
         self._reconnecting: asyncio.Task[None] | None = None
-        if settings:
-            self.configure(settings)
 
     def configure(self, settings: ParticipantSettings) -> None:
         old, self.channel = self.channel, Channel(settings)

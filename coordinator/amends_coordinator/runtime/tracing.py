@@ -17,19 +17,13 @@ from amends_coordinator.core.answers import Response
 from amends_coordinator.core.attempts import Attempt
 from amends_coordinator.core.commands import step_key
 from amends_coordinator.core.requests import set_trace
+from amends_coordinator.core.words import FAILURES, PHASES, words_of
 from amends_coordinator.runtime.holds import Hold
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 _MAX_TRACESTATE_CHARS = 512
-_PHASES = {
-    pb.PHASE_EXECUTE: "execute",
-    pb.PHASE_CONFIRM: "confirm",
-    pb.PHASE_COMPENSATE: "compensate",
-}
-_KINDS = {kind: name.removeprefix("STEP_KIND_").lower() for name, kind in pb.StepKind.items()}
-_METHODS = {
-    phase: f"amends.v1.ParticipantService/{name.title()}" for phase, name in _PHASES.items()
-}
+_KINDS = words_of(pb.StepKind)
+_METHODS = {phase: f"amends.v1.ParticipantService/{name.title()}" for phase, name in PHASES.items()}
 
 
 class Tracing:
@@ -68,15 +62,14 @@ class Tracing:
         if tx.finished_ms and not tx.saving:
             span.set_attribute(names.OUTCOME, "aborted" if tx.failure else "committed")
             if tx.failure:
-                kind = pb.FailureKind.Name(tx.failure.kind).removeprefix("FAILURE_KIND_")
-                span.set_attribute(names.FAILURE_KIND, kind.lower())
+                span.set_attribute(names.FAILURE_KIND, FAILURES[tx.failure.kind])
         span.end()
 
     def begin_attempt(self, hold: Hold, attempt: Attempt) -> Span | None:
         if not (self._tracer and hold.span):
             return None
         tx, activity = hold.tx, attempt.activity
-        step, phase = activity.step, _PHASES[attempt.phase]
+        step, phase = activity.step, PHASES[attempt.phase]
         return self._tracer.start_span(
             names.command_span_name(phase, step.participant, step.action),
             trace.set_span_in_context(hold.span),

@@ -5,18 +5,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 
+from amends.participant import Phase
 from amends.v1 import participant_pb2 as pb
 from amends.v1.transaction_pb2 import Payload
 from amends_coordinator.testing.conformance.subject import PLACEHOLDER, Role, Sample, Subject
 
 # Far enough either way that the two machines' clocks need not agree.
 _LIFE = timedelta(hours=1)
-
-
-class Phase(StrEnum):
-    EXECUTE = "execute"
-    CONFIRM = "confirm"
-    COMPENSATE = "compensate"
 
 
 class Flaw(StrEnum):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from amends._shared.limits import MAX_BATCH_ITEMS, MAX_FORGET_KEYS
-from amends_coordinator.testing.conformance.commands import Command, Flaw, Phase, new_uid
+from amends.participant import Phase
+from amends_coordinator.testing.conformance.commands import Command, Flaw, new_uid
 from amends_coordinator.testing.conformance.subject import ABORTABLE
 from amends_coordinator.testing.conformance.trial import (
     Check,

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from amends_coordinator.testing.conformance.commands import Command, Phase
+from amends.participant import Phase
+from amends_coordinator.testing.conformance.commands import Command
 from amends_coordinator.testing.conformance.subject import (
     ABORTABLE,
     ALL_ROLES,

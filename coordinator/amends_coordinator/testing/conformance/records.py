@@ -3,7 +3,8 @@
 from functools import partial
 
 from amends._shared.limits import MAX_KEY_CHARS
-from amends_coordinator.testing.conformance.commands import Command, Flaw, Phase, new_uid
+from amends.participant import Phase
+from amends_coordinator.testing.conformance.commands import Command, Flaw, new_uid
 from amends_coordinator.testing.conformance.subject import (
     ABORTABLE,
     ALL_ROLES,

@@ -4,9 +4,10 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from enum import StrEnum
 
+from amends.participant import Phase
 from amends.v1.participant_pb2 import Done
 from amends_coordinator.testing.conformance import optional, races, records, table
-from amends_coordinator.testing.conformance.commands import Command, Flaw, Phase
+from amends_coordinator.testing.conformance.commands import Command, Flaw
 from amends_coordinator.testing.conformance.subject import CannotCheck, Role, Subject
 from amends_coordinator.testing.conformance.trial import Check, Skip, Trial, Violation
 from amends_coordinator.testing.conformance.wire import DENIED, NO_ANSWER, UNIMPLEMENTED, Wire

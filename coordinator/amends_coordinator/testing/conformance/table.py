@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from amends_coordinator.testing.conformance.commands import Command, Key, Phase
+from amends.participant import Phase
+from amends_coordinator.testing.conformance.commands import Command, Key
 from amends_coordinator.testing.conformance.subject import (
     ABORTABLE,
     ALL_ROLES,

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import count, groupby
 
 from amends._shared.text import one_line
+from amends.participant import Phase
 from amends.v1 import participant_pb2 as pb
-from amends_coordinator.testing.conformance.commands import Command, Key, Phase, new_uid
+from amends_coordinator.testing.conformance.commands import Command, Key, new_uid
 from amends_coordinator.testing.conformance.subject import (
     ALL_ROLES,
     UNDOABLE,
