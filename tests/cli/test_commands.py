@@ -59,15 +59,22 @@ def test_a_pending_step_is_shown_and_woken(amends, client, bank, id):
     assert watched.code == 0 and json.loads(watched.out.splitlines()[-1])["state"] == "committed"
 
 
+# A shell's background jobs inherit an ignored SIGINT. The child restores it itself, since
+# `preexec_fn` needs a full fork, in which gRPC's threads now and then abort the child.
+INTERRUPTIBLE = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("amends_coordinator", run_name="__main__")
+"""
+
+
 def watching(coordinator, id):
     return subprocess.Popen(
-        [sys.executable, "-m", "amends_coordinator", "watch", id],
+        [sys.executable, "-c", INTERRUPTIBLE, "watch", id],
         env={**os.environ, "AMENDS_COORDINATOR": coordinator.address},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

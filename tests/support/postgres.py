@@ -22,17 +22,15 @@ class Postgres:
         self.settings = {"max_connections": 300, **settings}
         self.process = None
         self._names = itertools.count()
-        # PostgreSQL will not run as root.
-        self._user = "postgres" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(self.folder, self._user)
+        self._as_user = []
+        if os.geteuid() == 0:
+            # PostgreSQL will not run as root. Popen's own `user=` needs a full fork, in which
+            # gRPC's threads now and then abort the child.
+            self._as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
+            shutil.chown(self.folder, "postgres")
         initdb = [self.bin / "initdb", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8"]
         subprocess.run(
-            [*initdb, "--no-sync"],
-            cwd=self.folder,
-            user=self._user,
-            check=True,
-            capture_output=True,
+            [*self._as_user, *initdb, "--no-sync"], cwd=self.folder, check=True, capture_output=True
         )
 
     def __enter__(self):
@@ -48,7 +46,7 @@ class Postgres:
         command = [self.bin / "postgres", "-D", "data", "-h", "127.0.0.1", "-k", "", *options]
         with open(self.folder / "log", "ab") as log:
             self.process = subprocess.Popen(
-                [*command, "-p", str(self.port)], cwd=self.folder, user=self._user, stderr=log
+                [*self._as_user, *command, "-p", str(self.port)], cwd=self.folder, stderr=log
             )
         wait_until(self._answers, "PostgreSQL to start")
 
