@@ -91,6 +91,8 @@ def write_command(
     command.mode = tx.mode
     command.payload.MergeFrom(step.spec.payload)
     command.expire_time.MergeFrom(timestamp(attempt.expiry_ms))
+    if tx.is_under_way:
+        command.continues = True
     if traceparent:
         command.traceparent = traceparent
         command.tracestate = tracestate

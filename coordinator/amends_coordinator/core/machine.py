@@ -39,6 +39,8 @@ class Transaction:
     # It takes more steps, and waits for a commit.
     open = False
     restored = False
+    # A step has settled since it was started or loaded.
+    is_under_way = False
     failure: pb.Failure | None = None
     finished_ms = 0
     output_bytes = 0
@@ -176,7 +178,7 @@ class Transaction:
     ) -> None:
         """End a step's phase. The caller then either advances or aborts."""
         step.state = state
-        self.dirty = True
+        self.dirty = self.is_under_way = True
         event = pb.Event(kind=_SETTLING_EVENTS[state], time=timestamp(now), step=step.name)
         activity = self.active.pop(step.index, None)
         if detail or actor or (activity and activity.failures):

@@ -8,11 +8,15 @@ With no backlog nothing waits, however slow the action is by nature.
 
 from collections import deque
 
+from amends_coordinator.core.attempts import Attempt
+
 _SHARE = 3
-_MAX_WAIT_MS = 50
+_MAX_WAIT_MS = 25
 # Below this, a delay is noise rather than a queue.
 _MIN_WAIT_MS = 2
 _MAX_ACTIONS = 1000
+# Commands that continue a transaction pass the queue, so they count only where no others come.
+_FIRSTS_ONLY_MS = 250
 
 
 class Backlog:
@@ -20,8 +24,15 @@ class Backlog:
         self.wait_ms = 0
         self._quickest_ms: dict[tuple[str, int], int] = {}
         self._delays_ms = deque([0], maxlen=4)
+        self._last_first_ms = 0
 
-    def observe(self, action: str, phase: int, latency_ms: int) -> None:
+    def observe(self, attempt: Attempt, now: int) -> None:
+        if not attempt.tx.is_under_way:
+            self._last_first_ms = now
+        elif abs(now - self._last_first_ms) < _FIRSTS_ONLY_MS:
+            return
+        action, phase = attempt.activity.step.action, attempt.phase
+        latency_ms = now - attempt.sent_ms
         if len(self._quickest_ms) >= _MAX_ACTIONS:
             self._quickest_ms.clear()
         quickest_ms = min(self._quickest_ms.get((action, phase), latency_ms), latency_ms)

@@ -1,7 +1,9 @@
 """The calls to one participant."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +14,8 @@ from amends._shared.security import bearer
 from amends.v1 import participant_pb2 as wire
 from amends.v1.participant_pb2_grpc import ParticipantServiceStub
 from amends_coordinator.core.answers import Response
+from amends_coordinator.runtime.streams import Streams
+from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.settings import ParticipantSettings
 
 # Pairs of a command's position and its response.
@@ -19,7 +23,7 @@ Replies = list[tuple[int, Response]]
 
 
 class Channel:
-    def __init__(self, settings: ParticipantSettings) -> None:
+    def __init__(self, settings: ParticipantSettings, tasks: Tasks) -> None:
         self.address = settings.address
         options = toward(self.address, PARTICIPANT_CHANNEL)
         if settings.uses_tls:
@@ -37,6 +41,15 @@ class Channel:
         self._channel.get_state(try_to_connect=True)
         token = settings.read_token()
         self._metadata = bearer(token) if token else None
+        # On the wire a BatchRequest is a StreamRequest, so either kind of call can take it.
+        stream = self._channel.stream_stream(
+            "/amends.v1.ParticipantService/Stream",
+            wire.BatchRequest.SerializeToString,
+            wire.StreamResponse.FromString,
+        )
+        self._streams = Streams(
+            lambda seconds: stream(timeout=seconds, metadata=self._metadata), tasks
+        )
 
     @property
     def is_connected(self) -> bool:
@@ -49,29 +62,41 @@ class Channel:
 
     async def connect(self) -> None:
         await self._channel.channel_ready()
+        self._streams.doubt()
 
     async def send(self, request: wire.BatchRequest, seconds: float) -> AsyncIterator[Replies]:
-        """A lone command goes unary. A response of the wrong kind reads as one with no outcome."""
-        commands = request.commands
+        """On a stream, or else in a call of its own, which for a lone command is unary."""
+        began, commands = time.monotonic(), request.commands
+        kinds = [command.WhichOneof("request") or "" for command in commands]
+        if stream := self._streams.take(seconds):
+            try:
+                async with aclosing(stream.exchange(request, seconds)) as messages:
+                    async for replies in messages:
+                        yield _responses(replies, kinds)
+            except grpc.aio.AioRpcError as failure:
+                if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
+                    raise
+                self._streams.doubt()
+            else:
+                self._streams.note_answered(began)
+                return
+            finally:
+                self._streams.give_back(stream)
         if len(commands) == 1:
-            kind = commands[0].WhichOneof("request") or ""
-            message = getattr(commands[0], kind)
-            answer = await self._unary[kind](message, timeout=seconds, metadata=self._metadata)
+            rpc, message = self._unary[kinds[0]], getattr(commands[0], kinds[0])
+            answer = await rpc(message, timeout=seconds, metadata=self._metadata)
             # For a message that it cannot decode, gRPC gives None and no error.
             yield [(0, answer or wire.ExecuteResponse())]
-            return
-        kinds = [command.WhichOneof("request") or "" for command in commands]
-        call = self._stub.Batch(request, timeout=seconds, metadata=self._metadata)
-        try:
-            async for response in call:
-                yield [
-                    (index, getattr(reply, kinds[index]))
-                    for reply in (response.replies if response else ())
-                    if (index := reply.index) < len(kinds)
-                ]
-        except asyncio.CancelledError:
-            call.cancel()
-            raise
+        else:
+            call = self._stub.Batch(request, timeout=seconds, metadata=self._metadata)
+            try:
+                async for response in call:
+                    replies = [(r.index, r) for r in response.replies] if response else []
+                    yield _responses(replies, kinds)
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+        self._streams.note_answered(began)
 
     async def forget(self, participant: str, keys: Sequence[str], seconds: float) -> None:
         request = wire.ForgetRequest(participant=participant, keys=keys)
@@ -79,6 +104,12 @@ class Channel:
 
     async def close(self, grace_seconds: float | None = None) -> None:
         await self._channel.close(grace_seconds)
+
+
+def _responses(replies: list[tuple[int, wire.BatchReply]], kinds: list[str]) -> Replies:
+    """A response of the wrong kind reads as one with no outcome."""
+    count = len(kinds)
+    return [(at, getattr(reply, kinds[at])) for at, reply in replies if 0 <= at < count]
 
 
 def _read(path: Path | None) -> bytes | None:

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import grpc
 from opentelemetry.trace import Span
 
-from amends._shared.batching import take_batch
+from amends._shared.batching import Line, take_batch
 from amends._shared.limits import MAX_BATCH_ITEMS
 from amends._shared.telemetry import trace_fields
 from amends._shared.text import one_line
@@ -60,7 +59,7 @@ class Link:
         self.pause: Pause | None = None
         # Why it cannot be reached, or nothing.
         self.outage = f"The participant {name!r} is not in this node's configuration."
-        self.queue: deque[Job] = deque()
+        self.queue: Line[Job] = Line()
         self.in_flight = 0
         # Transactions in memory that wait for it to be usable.
         self.blocked: dict[Hold, None] = {}
@@ -75,7 +74,7 @@ class Link:
         self._reconnecting: asyncio.Task[None] | None = None
 
     def configure(self, settings: ParticipantSettings) -> None:
-        old, self.channel = self.channel, Channel(settings)
+        old, self.channel = self.channel, Channel(settings, self._around.tasks)
         self.settings, self._limit = settings, settings.max_in_flight
         self.token = settings.read_token()
         self.outage, self._can_batch = "", True
@@ -106,7 +105,7 @@ class Link:
         if len(self.queue) >= 2 * FULL_QUEUE:
             self._defer(hold, attempt, pb.WAIT_REASON_BUSY, f"{self.name!r} is busy.", now)
             return
-        self.queue.append((hold, attempt))
+        self.queue.join((hold, attempt), hold.tx.is_under_way)
         self._flush_soon()
 
     def release_blocked(self, now: int) -> None:
@@ -202,10 +201,8 @@ class Link:
             async for replies in channel.send(request, timeout_ms / 1000):
                 now = around.clock()
                 if replies:
-                    first = jobs[replies[0][0]][1]
-                    self._backlog.observe(
-                        first.activity.step.action, first.phase, now - first.sent_ms
-                    )
+                    # The last, since those that continue a transaction pass the queue.
+                    self._backlog.observe(jobs[replies[-1][0]][1], now)
                 for index, response in replies:
                     if job := waiting.pop(index, None):
                         hold, attempt = job

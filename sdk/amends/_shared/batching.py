@@ -1,4 +1,4 @@
-"""Batches grow with load: take whatever has queued up, and never wait on a timer."""
+"""Queues of work, and the batches that are taken from them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,6 +7,36 @@ from typing import TypeVar
 from amends._shared.limits import BATCH_BYTES, MAX_BATCH_ITEMS
 
 T = TypeVar("T")
+
+_PASSES_PER_TURN = 8
+
+
+class Line(deque[T]):
+    """A queue in which work that is under way goes before new work, but cannot starve it.
+
+    A transaction that has begun holds locks and needs its progress saved. One that has not yet
+    begun waits for nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        # How many at the end may still be passed, unless they have been taken meanwhile.
+        self._passable = 0
+        self._passes = 0
+
+    def join(self, item: T, is_under_way: bool) -> None:
+        passable = min(self._passable, len(self))
+        if not is_under_way:
+            self.append(item)
+            passable += 1
+        elif passable:
+            self.insert(-passable, item)
+            self._passes += 1
+            if self._passes % _PASSES_PER_TURN == 0:
+                passable -= 1
+        else:
+            self.append(item)
+        self._passable = passable
 
 
 def take_batch(

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import os
 import threading
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
+from amends._shared.batching import Line
 from amends._shared.limits import MAX_BATCH_ITEMS
 from amends.participant.errors import CommandError, SetupError, describe
 from amends.participant.handling import Handling
@@ -25,14 +25,12 @@ _log = logging.getLogger("amends.participant")
 MAX_QUEUED = 8192
 MAX_EXTERNAL_ATTEMPTS = MAX_BATCH_ITEMS
 _MAX_SHARING = 64
-# Running and queued together.
-_BUSY_COMMANDS = 8
 
 
 class _Lane:
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.queue: deque[Job] = deque()
+        self.queue: Line[Job] = Line()
         self.workers = 0
 
 
@@ -95,9 +93,10 @@ class Dispatcher:
             if queued:
                 self._enqueue(lane, queued, may_block)
 
-    def is_busy(self) -> bool:
-        lanes = (self._transactional, self._external)
-        return sum(lane.workers + len(lane.queue) for lane in lanes) >= _BUSY_COMMANDS
+    def load(self) -> int:
+        """How many commands are running or queued."""
+        first, second = self._transactional, self._external
+        return first.workers + len(first.queue) + second.workers + len(second.queue)
 
     def handle(self, request: Request) -> Response:
         self._check_may_block()
@@ -148,7 +147,8 @@ class Dispatcher:
             lane.workers += new_workers
             runs_here = may_block and new_workers == 1
             if not runs_here:
-                lane.queue.extend(jobs)
+                for job in jobs:
+                    lane.queue.join(job, job.command.continues)
         if runs_here:
             try:
                 self._run(lane, jobs)

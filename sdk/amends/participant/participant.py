@@ -26,7 +26,7 @@ from amends.participant.handling import Handling
 from amends.participant.record import Phase, Record
 from amends.participant.replies import Request, Response
 from amends.participant.server import GRACE, Server, check_address, serve_until_signalled
-from amends.participant.service import AsyncService, SyncService
+from amends.participant.service import AsyncService, OwnService, SyncService
 from amends.participant.settings import Settings
 from amends.participant.tables import SCHEMA
 from amends.v1 import participant_pb2 as pb
@@ -151,7 +151,7 @@ class Participant:
         access = Access(token=token, client_names=client_names, insecure=insecure)
         check_address(address, tls, access, insecure=insecure)
         self._dispatcher()
-        service = SyncService(self._dispatcher, access)
+        service = OwnService(self._dispatcher, access)
         server = Server(service, address, tls=tls, share_port=share_port, on_stop=self._stopped)
         with self._lock:
             self._servers += 1

@@ -59,6 +59,7 @@ class Command(google.protobuf.message.Message):
     TRACESTATE_FIELD_NUMBER: builtins.int
     EXPIRE_TIME_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    CONTINUES_FIELD_NUMBER: builtins.int
     key: builtins.str
     """The idempotency key, the same for all commands of one step: at most 64
     ASCII characters, "<uid>.<index>". The uid is shared by the steps of one
@@ -86,6 +87,10 @@ class Command(google.protobuf.message.Message):
     commands of many transactions.
     """
     tracestate: builtins.str
+    continues: builtins.bool
+    """A hint: an earlier command of this transaction has been answered. With a
+    backlog, serving such commands first ends transactions sooner.
+    """
     @property
     def payload(self) -> amends.v1.transaction_pb2.Payload:
         """The step's payload, the same in all three phases."""
@@ -117,9 +122,10 @@ class Command(google.protobuf.message.Message):
         tracestate: builtins.str = ...,
         expire_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         waited: google.protobuf.duration_pb2.Duration | None = ...,
+        continues: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["expire_time", b"expire_time", "payload", b"payload", "waited", b"waited"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "expire_time", b"expire_time", "key", b"key", "kind", b"kind", "mode", b"mode", "participant", b"participant", "payload", b"payload", "step", b"step", "traceparent", b"traceparent", "tracestate", b"tracestate", "transaction_id", b"transaction_id", "waited", b"waited"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "continues", b"continues", "expire_time", b"expire_time", "key", b"key", "kind", b"kind", "mode", b"mode", "participant", b"participant", "payload", b"payload", "step", b"step", "traceparent", b"traceparent", "tracestate", b"tracestate", "transaction_id", b"transaction_id", "waited", b"waited"]) -> None: ...
 
 global___Command = Command
 
@@ -590,6 +596,44 @@ class BatchResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["replies", b"replies"]) -> None: ...
 
 global___BatchResponse = BatchResponse
+
+@typing.final
+class StreamRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMANDS_FIELD_NUMBER: builtins.int
+    @property
+    def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchCommand]:
+        """At most 256."""
+
+    def __init__(
+        self,
+        *,
+        commands: collections.abc.Iterable[global___BatchCommand] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commands", b"commands"]) -> None: ...
+
+global___StreamRequest = StreamRequest
+
+@typing.final
+class StreamResponse(google.protobuf.message.Message):
+    """As BatchResponse, but an index counts from the first command of the call's
+    first request, so that no reply can be taken for another request's.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: builtins.int
+    @property
+    def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BatchReply]: ...
+    def __init__(
+        self,
+        *,
+        replies: collections.abc.Iterable[global___BatchReply] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replies", b"replies"]) -> None: ...
+
+global___StreamResponse = StreamResponse
 
 @typing.final
 class ForgetRequest(google.protobuf.message.Message):

@@ -39,6 +39,11 @@ class ParticipantServiceStub(object):
                 request_serializer=amends_dot_v1_dot_participant__pb2.BatchRequest.SerializeToString,
                 response_deserializer=amends_dot_v1_dot_participant__pb2.BatchResponse.FromString,
                 )
+        self.Stream = channel.stream_stream(
+                '/amends.v1.ParticipantService/Stream',
+                request_serializer=amends_dot_v1_dot_participant__pb2.StreamRequest.SerializeToString,
+                response_deserializer=amends_dot_v1_dot_participant__pb2.StreamResponse.FromString,
+                )
         self.Forget = channel.unary_unary(
                 '/amends.v1.ParticipantService/Forget',
                 request_serializer=amends_dot_v1_dot_participant__pb2.ForgetRequest.SerializeToString,
@@ -86,6 +91,17 @@ class ParticipantServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stream(self, request_iterator, context):
+        """Optional. One batch after another in the same call, which spares a busy
+        participant the cost of a call for each. The coordinator sends a request
+        only when each command of the one before has its reply, and closes its side
+        about a second after it began. It first tries a request with no commands:
+        answer that with one response that has no replies.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Forget(self, request, context):
         """Optional. The keys' transactions finished long ago and every command for
         them has expired, so their records and tombstones may be deleted. Nothing
@@ -117,6 +133,11 @@ def add_ParticipantServiceServicer_to_server(servicer, server):
                     servicer.Batch,
                     request_deserializer=amends_dot_v1_dot_participant__pb2.BatchRequest.FromString,
                     response_serializer=amends_dot_v1_dot_participant__pb2.BatchResponse.SerializeToString,
+            ),
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=amends_dot_v1_dot_participant__pb2.StreamRequest.FromString,
+                    response_serializer=amends_dot_v1_dot_participant__pb2.StreamResponse.SerializeToString,
             ),
             'Forget': grpc.unary_unary_rpc_method_handler(
                     servicer.Forget,
@@ -203,6 +224,23 @@ class ParticipantService(object):
         return grpc.experimental.unary_stream(request, target, '/amends.v1.ParticipantService/Batch',
             amends_dot_v1_dot_participant__pb2.BatchRequest.SerializeToString,
             amends_dot_v1_dot_participant__pb2.BatchResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Stream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/amends.v1.ParticipantService/Stream',
+            amends_dot_v1_dot_participant__pb2.StreamRequest.SerializeToString,
+            amends_dot_v1_dot_participant__pb2.StreamResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -83,6 +83,17 @@ class ParticipantServiceStub:
     coordinator uses the three calls above.
     """
 
+    Stream: grpc.StreamStreamMultiCallable[
+        amends.v1.participant_pb2.StreamRequest,
+        amends.v1.participant_pb2.StreamResponse,
+    ]
+    """Optional. One batch after another in the same call, which spares a busy
+    participant the cost of a call for each. The coordinator sends a request
+    only when each command of the one before has its reply, and closes its side
+    about a second after it began. It first tries a request with no commands:
+    answer that with one response that has no replies.
+    """
+
     Forget: grpc.UnaryUnaryMultiCallable[
         amends.v1.participant_pb2.ForgetRequest,
         amends.v1.participant_pb2.ForgetResponse,
@@ -129,6 +140,17 @@ class ParticipantServiceAsyncStub:
     """Optional. Many independent commands in one call, each answered exactly
     once, in any order, as soon as it finishes. After UNIMPLEMENTED the
     coordinator uses the three calls above.
+    """
+
+    Stream: grpc.aio.StreamStreamMultiCallable[
+        amends.v1.participant_pb2.StreamRequest,
+        amends.v1.participant_pb2.StreamResponse,
+    ]
+    """Optional. One batch after another in the same call, which spares a busy
+    participant the cost of a call for each. The coordinator sends a request
+    only when each command of the one before has its reply, and closes its side
+    about a second after it began. It first tries a request with no commands:
+    answer that with one response that has no replies.
     """
 
     Forget: grpc.aio.UnaryUnaryMultiCallable[
@@ -185,6 +207,19 @@ class ParticipantServiceServicer(metaclass=abc.ABCMeta):
         """Optional. Many independent commands in one call, each answered exactly
         once, in any order, as soon as it finishes. After UNIMPLEMENTED the
         coordinator uses the three calls above.
+        """
+
+    @abc.abstractmethod
+    def Stream(
+        self,
+        request_iterator: _MaybeAsyncIterator[amends.v1.participant_pb2.StreamRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[amends.v1.participant_pb2.StreamResponse], collections.abc.AsyncIterator[amends.v1.participant_pb2.StreamResponse]]:
+        """Optional. One batch after another in the same call, which spares a busy
+        participant the cost of a call for each. The coordinator sends a request
+        only when each command of the one before has its reply, and closes its side
+        about a second after it began. It first tries a request with no commands:
+        answer that with one response that has no replies.
         """
 
     @abc.abstractmethod

@@ -1,0 +1,138 @@
+"""Calls of `Stream`, which each carry many batches, since a call costs more than a quick command.
+
+A stream stays with one replica and holds a thread there. So they are used only while calls are
+quick and frequent, and each lasts about a second: replicas still share the load, and can stop.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from amends.v1 import participant_pb2 as wire
+from amends_coordinator.runtime.tasks import Tasks
+
+LIFE_SECONDS = 1.0
+# A call that ends this soon after it began calls for a stream. One unused for as long is closed.
+BRISK_SECONDS = 0.1
+_MAX_STREAMS = 32
+_PROBE_SECONDS = 5.0
+_PROBE_AGAIN_SECONDS = 60.0
+# The ways in which gRPC reports that a call or its channel has ended.
+_ENDED = (grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.InvalidStateError)
+
+
+class Stream:
+    def __init__(self, call: Any, seconds: float) -> None:
+        self.call = call
+        # The longest timeout that the call's own deadline leaves room for.
+        self.seconds = seconds
+        self.opened_at = self.used_at = time.monotonic()
+        self.is_busy = True
+        self._sent = 0
+        self._has_timed_out = False
+
+    async def exchange(
+        self, request: wire.BatchRequest, seconds: float
+    ) -> AsyncGenerator[list[tuple[int, wire.BatchReply]], None]:
+        """Each reply with its command's position. Unless all come, it ends the call."""
+        first, unanswered = self._sent, set(range(len(request.commands)))
+        self._sent += len(unanswered)
+        timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+        try:
+            # Reading tells why the call has ended.
+            with suppress(asyncio.InvalidStateError):
+                await self.call.write(request)
+            while unanswered and (response := await self.call.read()):
+                replies = [(reply.index - first, reply) for reply in response.replies]
+                unanswered.difference_update([position for position, _ in replies])
+                yield replies
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._has_timed_out and task and not task.cancelling():
+                nothing = grpc.aio.Metadata()
+                status = grpc.StatusCode.DEADLINE_EXCEEDED
+                raise grpc.aio.AioRpcError(status, nothing, nothing) from None
+            raise
+        finally:
+            timer.cancel()
+            if unanswered:
+                self.call.cancel()
+
+    def _time_out(self) -> None:
+        self._has_timed_out = True
+        self.call.cancel()
+
+
+class Streams:
+    """Those to one participant."""
+
+    def __init__(self, begin_call: Callable[[float], Any], tasks: Tasks) -> None:
+        self._begin_call = begin_call
+        self._tasks = tasks
+        self._idle: deque[Stream] = deque()
+        self._count = 0
+        self._brisk_until = 0.0
+        self._is_offered = False
+        self._probe_at = 0.0
+
+    def take(self, seconds: float) -> Stream | None:
+        """A stream for one batch with that timeout, or None where a call of its own is better."""
+        now = time.monotonic()
+        while self._idle:
+            stream = self._idle.popleft()
+            is_young = now - stream.opened_at < LIFE_SECONDS
+            if is_young and seconds <= stream.seconds and not stream.call.done():
+                stream.is_busy = True
+                return stream
+        if now >= self._brisk_until or self._count >= _MAX_STREAMS:
+            return None
+        if not self._is_offered:
+            if now >= self._probe_at:
+                self._probe_at = now + _PROBE_AGAIN_SECONDS
+                self._tasks.spawn(self._probe())
+            return None
+        stream = Stream(self._begin_call(seconds + 2 * LIFE_SECONDS), seconds)
+        self._count += 1
+        self._tasks.spawn(self._close_when_spent(stream))
+        return stream
+
+    def give_back(self, stream: Stream) -> None:
+        stream.is_busy, stream.used_at = False, time.monotonic()
+        self._idle.append(stream)
+
+    def note_answered(self, began: float) -> None:
+        self._brisk_until = max(self._brisk_until, began + BRISK_SECONDS)
+
+    def doubt(self) -> None:
+        """What answers now may be another release."""
+        self._is_offered, self._probe_at = False, 0.0
+
+    async def _probe(self) -> None:
+        """With no command, so that none is lost to a proxy that holds streams back."""
+        with suppress(*_ENDED):
+            call = self._begin_call(_PROBE_SECONDS)
+            with suppress(*_ENDED):
+                await call.write(wire.BatchRequest())
+                self._is_offered = isinstance(await call.read(), wire.StreamResponse)
+                await call.done_writing()
+            if await call.code() == grpc.StatusCode.UNIMPLEMENTED:
+                self._probe_at = math.inf
+
+    async def _close_when_spent(self, stream: Stream) -> None:
+        try:
+            # A timer for each batch would cost more than this.
+            while stream.is_busy or time.monotonic() - stream.used_at < BRISK_SECONDS:  # noqa: ASYNC110
+                await asyncio.sleep(BRISK_SECONDS)
+            with suppress(ValueError):
+                self._idle.remove(stream)
+            with suppress(*_ENDED):
+                await stream.call.done_writing()
+                await stream.call.code()
+        finally:
+            self._count -= 1
