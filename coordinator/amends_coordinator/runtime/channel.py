@@ -106,7 +106,7 @@ class Channel:
         await self._channel.close(grace_seconds)
 
 
-def _responses(replies: list[tuple[int, wire.BatchReply]], kinds: list[str]) -> Replies:
+def _responses(replies: list[tuple[int, wire.BatchReply]], kinds: Sequence[str]) -> Replies:
     """A response of the wrong kind reads as one with no outcome."""
     count = len(kinds)
     return [(at, getattr(reply, kinds[at])) for at, reply in replies if 0 <= at < count]

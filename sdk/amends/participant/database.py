@@ -17,12 +17,12 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
-from sqlalchemy.pool import SingletonThreadPool, StaticPool
+from sqlalchemy.pool import QueuePool, SingletonThreadPool, StaticPool
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from amends._shared.text import one_line
 from amends.participant.errors import SetupError
-from amends.participant.transaction import GuardedConnection, GuardedSession
+from amends.participant.transaction import Begun, GuardedConnection, GuardedSession
 
 T = TypeVar("T")
 DatabaseLike = str | URL | Engine | AsyncEngine | sessionmaker[Any] | async_sessionmaker[Any]
@@ -87,6 +87,13 @@ class Database:
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.
         self._writer = threading.Lock()
         self._async_writers: WeakKeyDictionary[object, asyncio.Lock] = WeakKeyDictionary()
+
+    def can_spare(self, connections: int) -> bool:
+        """Whether that many can stay out of the pool between steps, with nobody the worse."""
+        pool = self.sync_engine.pool
+        is_roomy = isinstance(pool, QueuePool) and pool.size() >= connections
+        listeners = pool.dispatch
+        return is_roomy and not (listeners.checkout or listeners.checkin or listeners.reset)
 
     def transaction(self) -> "Transaction":
         """A context manager for a connection in a new transaction, rolled back unless committed."""
@@ -154,10 +161,11 @@ class Database:
 
 
 class Transaction:
-    __slots__ = ("_connection", "_database", "_end_turn")
+    __slots__ = ("_begun", "_connection", "_database", "_end_turn")
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, begun: Begun | None = None) -> None:
         self._database = database
+        self._begun = begun
         self._connection: GuardedConnection | None = None
         self._end_turn: Callable[[], None] | None = None
 
@@ -167,7 +175,7 @@ class Transaction:
             self._end_turn = database._take_turn()
         try:
             connection = self._connection = GuardedConnection(
-                database.sync_engine, reports_status=database._reports_status
+                database.sync_engine, reports_status=database._reports_status, begun=self._begun
             )
             connection.begin()
             if database.kind == "sqlite":

@@ -10,6 +10,7 @@ from functools import partial
 
 from amends._shared.batching import Line
 from amends._shared.limits import MAX_BATCH_ITEMS
+from amends.participant.chain import Chain
 from amends.participant.errors import CommandError, SetupError, describe
 from amends.participant.handling import Handling
 from amends.participant.job import Caller, Job
@@ -32,6 +33,16 @@ class _Lane:
         self.limit = limit
         self.queue: Line[Job] = Line()
         self.workers = 0
+
+    def take(self) -> Job | None:
+        try:
+            return self.queue.popleft()
+        except IndexError:
+            return None
+
+    def take_if_full(self) -> Job | None:
+        """Only a job that no other worker is on its way to."""
+        return self.take() if self.workers == self.limit else None
 
 
 class _OneAnswer:
@@ -173,24 +184,24 @@ class Dispatcher:
     def _work(self, lane: _Lane) -> None:
         queue = lane.queue
         may_share = self._runner.may_share if lane is self._transactional else lambda _: False
+        chain = Chain(self._handling, lane.take_if_full)
         while True:
-            try:
-                jobs = [queue.popleft()]
-            except IndexError:
+            if (job := chain.next_job() or lane.take()) is None:
                 if self._stays(lane):
                     continue
                 return
+            jobs = [job]
             # Only SQLite shares, and its lane has one worker, so nobody else takes from the queue.
             if may_share(jobs[0]):
                 while queue and len(jobs) < _MAX_SHARING and may_share(queue[0]):
                     jobs.append(queue.popleft())
             try:
-                self._run(lane, jobs)
+                self._run(lane, jobs, chain)
             except Exception as error:
                 # Such as from a span processor. The calls time out, and the worker must go on.
                 _log.error("Could not answer a command: %s", describe(error).message)
 
-    def _run(self, lane: _Lane, jobs: list[Job]) -> None:
+    def _run(self, lane: _Lane, jobs: list[Job], chain: Chain | None = None) -> None:
         wanted = []
         for job in jobs:
             if job.caller.has_left or self.scheduler.closing.is_set():
@@ -199,7 +210,7 @@ class Dispatcher:
             else:
                 wanted.append(job)
         if len(wanted) == 1:
-            self._answer(wanted[0], self._runner.run(wanted[0]))
+            self._answer(wanted[0], self._runner.run(wanted[0], chain))
         elif wanted:
             responses = self._runner.run_together(wanted)
             lane.queue.extendleft(reversed(wanted[len(responses) :]))

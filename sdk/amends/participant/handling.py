@@ -159,6 +159,18 @@ class Handling:
         job.check_expiry(self.settings.now_ms())
         return slot
 
+    def first_sql(self, job: Job) -> str:
+        """What `claim` will send first, if that can share a message and is unlikely to wait.
+
+        A repeat or an undo may well meet an earlier command that still holds the key.
+        """
+        command = job.command
+        if job.phase is Phase.COMPENSATE or command.HasField("waited"):
+            return ""
+        if job.phase is Phase.CONFIRM:
+            return self.store.finding_sql(command.key)
+        return self.store.claiming_sql(command.key, self.likely_done(job, job.inputs()))
+
     def likely_done(self, job: Job, inputs: bytes | None) -> Record:
         confirms = job.action is not None and Phase.CONFIRM in job.action.handlers
         return Record(State.DONE, WANTS_CONFIRM if confirms else b"", inputs)

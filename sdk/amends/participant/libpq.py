@@ -18,10 +18,8 @@ is_plain = re.compile(r"[0-9A-Za-z._-]*").fullmatch
 _BOOLEAN, _BYTES, _BIGINT = 16, 17, 20
 
 
-def begin_command(driver: Any) -> str:
-    """What psycopg itself would send first, or nothing where a transaction is open."""
-    if driver.pgconn.transaction_status != IDLE:
-        return ""
+def begin(driver: Any) -> str:
+    """What psycopg itself would send first."""
     level = driver.isolation_level
     return f"BEGIN ISOLATION LEVEL {level.name.replace('_', ' ')};" if level else "BEGIN;"
 

@@ -10,6 +10,7 @@ from opentelemetry import trace
 
 from amends._shared.limits import MAX_ID_CHARS, MAX_KEY_CHARS, MAX_NAME_CHARS
 from amends._shared.text import one_line
+from amends.participant.chain import Chain
 from amends.participant.errors import CommandError, Crash, describe, stack
 from amends.participant.external import ExternalRunner
 from amends.participant.handling import QUICK_SECONDS, Handling
@@ -29,10 +30,10 @@ class Runner:
         self._external = ExternalRunner(handling)
         self._shares = handling.database.kind == "sqlite"
 
-    def run(self, job: Job) -> Response:
+    def run(self, job: Job, chain: Chain | None = None) -> Response:
         """In database transactions of its own."""
         try:
-            return self._traced(job, self._run_alone)
+            return self._traced(job, self._run_alone, chain)
         except BaseException as error:
             return self.failure(job, error)
 
@@ -115,8 +116,9 @@ class Runner:
         finally:
             otel_context.detach(token)
 
-    def _run_alone(self, job: Job) -> Response:
+    def _run_alone(self, job: Job, chain: Chain | None) -> Response:
         handling = self._handling
         if job.action is not None and job.action.is_external:
             return self._external.run(job)
-        return handling.retrying(run_transactional, job, handling, handling.database.transaction)
+        begin = chain.itself if chain else handling.database.transaction
+        return handling.retrying(run_transactional, job, handling, begin)

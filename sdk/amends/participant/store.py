@@ -14,7 +14,7 @@ from amends.participant import libpq, locks
 from amends.participant.database import Database
 from amends.participant.record import Record, State
 from amends.participant.tables import steps
-from amends.participant.transaction import GuardedConnection
+from amends.participant.transaction import GuardedConnection, Scope
 from amends.v1.participant_pb2 import Done
 
 WANTS_CONFIRM = Done(wants_confirm=True).SerializeToString()
@@ -50,19 +50,29 @@ class Statement:
         result = self._run(connection, values)
         return libpq.first_row(result) if self._is_direct else result.first()
 
+    def last(self, connection: GuardedConnection, values: dict[str, Any]) -> None:
+        """Run it now or in the commit's own message. Nothing may come between the two."""
+        if sql := self.as_text(values):
+            connection.last_sql = f"{sql};"
+        else:
+            self._run(connection, values)
+
+    def as_text(self, values: dict[str, Any]) -> str:
+        """With its values, to share a message with other statements; or nothing, if it cannot."""
+        if not (self._is_direct and self._order):
+            return ""
+        literals = [_literal(values[name]) for name in self._order]
+        return "" if None in literals else self._template.format(*literals)
+
     def _run(self, connection: GuardedConnection, values: dict[str, Any]) -> Any:
         if self._order is None:
             return connection.exec_driver_sql(self._sql, values)
+        if sql := self.as_text(values):
+            return connection.send_text(sql)
         ordered = [values[name] for name in self._order]
         if not self._is_direct:
             return connection.exec_driver_sql(self._sql, tuple(ordered))
-        if begin := libpq.begin_command(connection.direct):
-            # Two statements in one message can take no parameters.
-            literals = [_literal(value) for value in ordered]
-            if None not in literals:
-                return connection.send(begin + self._template.format(*literals))
-            connection.send(begin)
-        return connection.send(self._sql, ordered)
+        return connection.send_with(self._sql, ordered)
 
 
 def _literal(value: object) -> str | None:
@@ -71,6 +81,8 @@ def _literal(value: object) -> str | None:
         return f"'{value}'" if libpq.is_plain(value) else None
     if isinstance(value, bytes):
         return f"E'\\\\x{value.hex()}'" if value in (b"", WANTS_CONFIRM) else None
+    if value is None:
+        return "NULL"
     return str(value) if isinstance(value, int) else None
 
 
@@ -94,7 +106,11 @@ class Slot:
         # Differs from `record` for a key that was just claimed, and has no record yet.
         self._row = row
 
-    def write(self, record: Record) -> None:
+    def commit(self, record: Record, scope: Scope) -> None:
+        self.write(record, is_last=True)
+        scope.commit()
+
+    def write(self, record: Record, *, is_last: bool = False) -> None:
         """Store what differs, if anything does, and free the locks that the record gives up."""
         row, self._row, self.record = self._row, record, record
         if row is None:
@@ -106,7 +122,7 @@ class Slot:
         values = _differences(record, row)
         statement = self._store.update_of(tuple(values))
         values["this_key"] = self._key
-        statement.count(self._connection, values)
+        (statement.last if is_last else statement.count)(self._connection, values)
 
 
 class Store:
@@ -135,9 +151,7 @@ class Store:
             # These databases can commit behind our back, as MySQL does at any DDL. What is then
             # left behind must read as an interrupted attempt, not as a result.
             likely = Record(State.ATTEMPTING, inputs=likely.inputs, attempt=new_attempt_id())
-        values = _differences(likely, _BLANK)
-        values["step_key"] = key
-        insert = self._insert_of(tuple(values))
+        insert, values = self._insertion(key, likely)
         if self._kind == "mysql":
             # Never read first: locking a missing row locks the gap around it, and then inserts of
             # neighbouring keys deadlock. And its row count does not tell whether it inserted.
@@ -151,6 +165,15 @@ class Store:
                 return Slot(self, connection, key, row, row)
             is_new = True
 
+    def finding_sql(self, key: str) -> str:
+        """The first statement of `find`, if it can share a message."""
+        return self._select.as_text({"this_key": key})
+
+    def claiming_sql(self, key: str, likely: Record) -> str:
+        """The same for `claim`, of a key that is probably new."""
+        insert, values = self._insertion(key, likely)
+        return insert.as_text(values)
+
     def renew(self, connection: GuardedConnection, key: str, attempt: str, until_ms: int) -> None:
         current = steps.update().where(steps.c.step_key == key, steps.c.attempt == attempt)
         connection.execute(current.values(lease_until_ms=until_ms))
@@ -162,6 +185,11 @@ class Store:
         for names in connection.scalars(holding.with_for_update()).all():
             locks.release(connection, json.loads(names))
         connection.execute(steps.delete().where(chosen))
+
+    def _insertion(self, key: str, likely: Record) -> tuple[Statement, dict[str, Any]]:
+        values = _differences(likely, _BLANK)
+        values["step_key"] = key
+        return self._insert_of(tuple(values)), values
 
     def _read(self, connection: GuardedConnection, key: str) -> Record | None:
         row = self._select.first(connection, {"this_key": key})

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
-from sqlalchemy import Connection, Engine, RootTransaction, TextClause
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, RootTransaction, TextClause
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -35,24 +33,36 @@ def _session_ended() -> NoReturn:
     )
 
 
+class Begun(NamedTuple):
+    """A transaction that was begun in the same message as the commit before it."""
+
+    pooled: PoolProxiedConnection
+    first_sql: str
+    first_result: Any
+
+
 class GuardedConnection(Connection):
     """While it is lent to a handler, commit and close do nothing and a rollback fails the attempt.
 
     A subclass, since event listeners would slow down every statement.
     """
 
-    _lent: RootTransaction | None = None
-
-    def __init__(self, engine: Engine, *, reports_status: bool) -> None:
+    def __init__(self, engine: Engine, *, reports_status: bool, begun: Begun | None = None) -> None:
         # False spares joining the engine's listeners, where it has none.
-        super().__init__(engine, _has_events=None if engine._has_events else False)
+        has_events = None if engine._has_events else False
+        super().__init__(engine, begun.pooled if begun else None, has_events)
         self._reports_status = reports_status
+        self._lent: RootTransaction | None = None
+        self._begun = begun
+        # Statements that travel with the commit, before it and after it.
+        self.last_sql = self._next_sql = ""
+        self._next_result: Any = None
         # psycopg's connection, where `libpq` can be used on it.
         self.direct: Any = None
         if reports_status and not engine.dialect.is_async:
             self.direct = self.connection.dbapi_connection
 
-    def send(self, sql: str, values: Sequence[object] | None = None) -> Any:
+    def _send(self, sql: str, values: Sequence[object] | None = None) -> Any:
         """`libpq.send`, with failures reported as those of any other statement."""
         if not self.in_transaction() or self.invalidated:
             raise _lost()
@@ -60,6 +70,36 @@ class GuardedConnection(Connection):
             return libpq.send(self.direct, sql, values)
         except BaseException as error:
             self._handle_dbapi_exception(error, sql, None, None, None)
+
+    def send_text(self, sql: str) -> Any:
+        """With the transaction's BEGIN in the same message, if that is still to come."""
+        if (begun := self._begun) is not None and begun.first_sql == sql:
+            self._begun = None
+            return begun.first_result
+        return self._send(self._beginning() + sql)
+
+    def send_with(self, sql: str, values: Sequence[object]) -> Any:
+        """A statement with parameters needs a message of its own."""
+        if beginning := self._beginning():
+            self._send(beginning)
+        return self._send(sql, values)
+
+    def _beginning(self) -> str:
+        if self._begun is not None:
+            # It was begun for another command.
+            self._begun = None
+            return f"ROLLBACK;{libpq.begin(self.direct)}"
+        is_idle = self.direct.pgconn.transaction_status == libpq.IDLE
+        return libpq.begin(self.direct) if is_idle else ""
+
+    def commit_and_begin(self, sql: str) -> Begun:
+        """Needs `is_direct_and_healthy`. The result owns the connection, which this gives up."""
+        self._next_sql = libpq.begin(self.direct) + sql
+        self.commit()
+        begun = Begun(self.connection, sql, self._next_result)
+        self.direct = self._dbapi_connection = None
+        super().close()
+        return begun
 
     def lend(self) -> None:
         if not self._reports_status:
@@ -96,18 +136,20 @@ class GuardedConnection(Connection):
         if transaction is not None and not transaction.is_active and not self.invalidated:
             # A COMMIT failed. SQLite then keeps the transaction open, and the pool would too.
             self.invalidate()
-        elif self._is_direct_and_healthy():
+        elif self.is_direct_and_healthy():
             # psycopg's own rollback drops the prepared statements, which a refusal does not call
-            # for. If this fails, the connection is invalidated, and so rolled back as well.
-            with suppress(DBAPIError, CommandError):
-                self.send("ROLLBACK")
+            # for. Closing the connection rolls back as well.
+            try:
+                libpq.send(self.direct, "ROLLBACK", None)
+            except self.dialect.loaded_dbapi.Error:
+                self.invalidate()
         super().close()
 
-    def _is_direct_and_healthy(self) -> bool:
+    def is_direct_and_healthy(self) -> bool:
         # A listener for commit or rollback expects to be called beforehand.
         return (
             self.direct is not None
-            and not self._has_events
+            and not (self._has_events or self.engine._has_events)
             and self.direct.pgconn.transaction_status == libpq.HEALTHY
         )
 
@@ -140,11 +182,16 @@ class GuardedConnection(Connection):
 
     def _commit_impl(self) -> None:
         # Every other way to commit ends here, such as get_transaction().commit().
-        if self._lent is not None:
+        if self._lent is not None or self._begun is not None:
             self.invalidate()
             raise _lost()
-        if self._is_direct_and_healthy():
-            self.send("COMMIT")
+        if self._next_sql:
+            self._next_result = self._send(f"{self.last_sql}COMMIT;{self._next_sql}")
+            return
+        if self.is_direct_and_healthy():
+            self._send(f"{self.last_sql}COMMIT")
+        elif self.last_sql:
+            self._send(self.last_sql)
         super()._commit_impl()
 
 

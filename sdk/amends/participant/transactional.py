@@ -37,8 +37,7 @@ def run_transactional(job: Job, handling: Handling, begin: Callable[[], Scope]) 
                 loan.finish()
         handling.after_handler(call)
         if keeps_writes:
-            slot.write(record)
-            scope.commit()
+            slot.commit(record, scope)
             return response
     return _store_refusal(handling, job, begin(), found, (record, response))
 
@@ -56,6 +55,5 @@ def _store_refusal(
         slot = handling.claim(connection, job, record)
         if slot.record != found:
             return reply(handling.verdict(job, slot.record), job.phase, slot.record)
-        slot.write(record)
-        scope.commit()
+        slot.commit(record, scope)
     return response
