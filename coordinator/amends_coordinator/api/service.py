@@ -163,9 +163,7 @@ class Service:
             who.require_operator("Reading payloads")
         if (wait_ms := milliseconds(wait)) <= 0:
             return Waiter(transaction_id, view, at_once, deliver)
-        waiter = Waiter(transaction_id, view, is_finished, deliver)
-        waiter.expiry_ms = self._clock() + wait_ms
-        return waiter
+        return Waiter(transaction_id, view, is_finished, deliver, self._clock() + wait_ms)
 
     async def _ask(
         self,

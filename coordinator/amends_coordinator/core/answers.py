@@ -1,5 +1,7 @@
 """What a participant's answer, or the lack of one, does to a transaction."""
 
+from typing import Any
+
 from amends._shared.limits import MAX_NAME_CHARS, MAX_PROGRESS_BYTES
 from amends._shared.payloads import payload_bytes
 from amends._shared.text import one_line
@@ -8,7 +10,7 @@ from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.attempts import Attempt
 from amends_coordinator.core.machine import EXECUTING, Transaction
 from amends_coordinator.core.policy import Retries
-from amends_coordinator.core.record_pb2 import Answer
+from amends_coordinator.core.record_pb2 import Answer, Journal
 from amends_coordinator.core.sizes import TOO_LARGE, output_problem, too_large
 from amends_coordinator.core.stages import Stage, Trigger
 from amends_coordinator.core.steps import Activity, Step
@@ -26,9 +28,9 @@ def answer(attempt: Attempt, response: Response, now: int) -> None:
         return
     tx, activity = attempt.tx, attempt.activity
     outcome = response.WhichOneof("outcome")
-    body = getattr(response, outcome) if outcome else None
+    body: Any = getattr(response, outcome) if outcome else None
     is_pivot = activity.step.kind == pb.STEP_KIND_PIVOT
-    if isinstance(body, wire.Done) and (outcome == "done" or is_pivot):
+    if outcome == "done" or (is_pivot and outcome == "too_late"):
         succeed(tx, activity.step, body, now)
         return
     activity.outage_ms = 0
@@ -116,7 +118,7 @@ def succeed(tx: Transaction, step: Step, done: wire.Done, now: int, actor: str =
             kept.done.label = one_line(done.label, MAX_NAME_CHARS)
         step.done, step.output_bytes = kept.done, size
         tx.output_bytes += size
-        tx.unsaved_answers.append(kept)
+        tx.unsaved.append(Journal(answers=[kept]).SerializeToString())
     tx.settle(step, pb.STEP_STATE_DONE, now, problem, actor)
     if problem and tx.stage is EXECUTING and tx.can_abort:
         tx.wish_abort(too_large(step, problem), now)
@@ -150,12 +152,12 @@ def fail(tx: Transaction, activity: Activity, error: wire.Error, now: int) -> No
 
 def _land(attempt: Attempt, now: int) -> bool:
     """Take the command out of flight, and say whether its outcome still matters."""
-    tx = attempt.tx
+    tx, activity = attempt.tx, attempt.activity
     tx.in_flight -= 1
-    attempt.activity.in_flight = False
+    activity.in_flight = False
     if now >= tx.deadline_ms and tx.stage is EXECUTING:
         check_deadline(tx, now)
-    return attempt.matters
+    return tx.awaits(activity)
 
 
 def _as_error(body: object) -> wire.Error:

@@ -13,8 +13,3 @@ class Attempt:
         self.phase = activity.phase
         self.timeout_ms = timeout_ms
         self.sent_ms = self.expiry_ms = 0
-
-    @property
-    def matters(self) -> bool:
-        """False once the step has settled, or the transaction has turned to aborting."""
-        return self.tx.active.get(self.activity.step.index) is self.activity

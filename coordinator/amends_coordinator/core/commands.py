@@ -1,5 +1,7 @@
 """The only way that commands leave a transaction, and so the one place that keeps C1."""
 
+from functools import lru_cache
+
 from amends.v1 import participant_pb2 as wire
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core import answers
@@ -23,15 +25,14 @@ def take_attempts(tx: Transaction, now: int) -> list[Attempt]:
         if not tx.saving:
             tx.require_save()
         return []
-    for activity in [a for a in tx.ready if a.step.uses and a.phase == pb.PHASE_EXECUTE]:
-        if tx.active.get(activity.step.index) is activity and (why := input_problem(activity.step)):
-            answers.fail(tx, activity, wire.Error(code=TOO_LARGE, message=why, permanent=True), now)
-    if tx.version < tx.gate:
-        return []
+    if tx.graph.passes_outputs:
+        _fail_oversized(tx, now)
+        if tx.version < tx.gate:
+            return []
     attempts = []
     for activity in tx.ready:
         step = activity.step
-        if activity.due_ms or activity.in_flight or tx.active.get(step.index) is not activity:
+        if activity.due_ms or activity.in_flight or not tx.awaits(activity):
             continue
         activity.in_flight = step.may_have_run = True
         attempts.append(Attempt(tx, activity, step.timeout_ms or policy.step_timeout_ms))
@@ -40,10 +41,16 @@ def take_attempts(tx: Transaction, now: int) -> list[Attempt]:
     return attempts
 
 
+def _fail_oversized(tx: Transaction, now: int) -> None:
+    for activity in [a for a in tx.ready if a.step.uses and a.phase == pb.PHASE_EXECUTE]:
+        if tx.awaits(activity) and (why := input_problem(activity.step)):
+            answers.fail(tx, activity, wire.Error(code=TOO_LARGE, message=why, permanent=True), now)
+
+
 def stamp(attempt: Attempt, now: int) -> bool:
     """Set the command's expiry. False, after a wait in a queue, means withdraw it instead."""
     tx, activity = attempt.tx, attempt.activity
-    if not attempt.matters or activity.verdict or now - tx.confirmed_ms > tx.policy.fresh_ms:
+    if not tx.awaits(activity) or activity.verdict or now - tx.confirmed_ms > tx.policy.fresh_ms:
         return False
     attempt.sent_ms = now
     attempt.expiry_ms = tx.confirmed_ms + tx.policy.grace_ms + attempt.timeout_ms
@@ -65,6 +72,28 @@ def step_key(uid: str, index: int) -> str:
     return f"{uid}.{index}"
 
 
+@lru_cache(maxsize=256)
+def _common_fields(
+    participant: str,
+    step: str,
+    kind: pb.StepKind.ValueType,
+    action: str,
+    mode: pb.Mode.ValueType,
+    expiry_ms: int,
+    continues: bool,
+) -> bytes:
+    """The commands of a batch mostly share them, and protobuf is slow to set fields one by one."""
+    return wire.Command(
+        participant=participant,
+        step=step,
+        kind=kind,
+        action=action,
+        mode=mode,
+        expire_time=timestamp(expiry_ms),
+        continues=continues,
+    ).SerializeToString()
+
+
 def write_command(
     attempt: Attempt, into: wire.BatchCommand, traceparent: str = "", tracestate: str = ""
 ) -> None:
@@ -82,17 +111,20 @@ def write_command(
         command = into.confirm.command
     else:
         command = into.compensate.command
+    command.MergeFromString(
+        _common_fields(
+            step.participant,
+            step.name,
+            step.kind,
+            step.action,
+            tx.mode,
+            attempt.expiry_ms,
+            tx.is_under_way,
+        )
+    )
     command.key = step_key(tx.uid, step.index)
     command.transaction_id = tx.id
-    command.participant = step.participant
-    command.step = step.name
-    command.kind = step.kind
-    command.action = step.action
-    command.mode = tx.mode
-    command.payload.MergeFrom(step.spec.payload)
-    command.expire_time.MergeFrom(timestamp(attempt.expiry_ms))
-    if tx.is_under_way:
-        command.continues = True
+    command.payload.CopyFrom(step.spec.payload)
     if traceparent:
         command.traceparent = traceparent
         command.tracestate = tracestate

@@ -1,6 +1,7 @@
 """Turns a plan's steps into a graph, and turns down a plan that could not be undone."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from amends._shared.limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES, MAX_PLAN_BYTES, MAX_STEPS
 from amends._shared.text import suggest
@@ -20,19 +21,20 @@ Ends = dict[Step, None]
 _KIND_NAMES = {COMPENSABLE: "compensable", PIVOT: "pivot", RETRIABLE: "retriable"}
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Graph:
-    size_bytes = 0
+    mode: pb.Mode.ValueType
+    size_bytes: int = 0
+    # Whether any step may use another's output.
+    passes_outputs: bool = False
+    steps: list[Step] = field(default_factory=list)
+    by_name: dict[str, Step] = field(default_factory=dict)
+    by_kind: dict[int, list[Step]] = field(default_factory=dict)
+    _ends: Ends = field(default_factory=dict)
+    _abort_ends: Ends = field(default_factory=dict)
     # The first step that is past the point of no return, or is that point.
     _turning: Step | None = None
     _compensable_ends: frozenset[Step] = frozenset()
-
-    def __init__(self, mode: pb.Mode.ValueType) -> None:
-        self.mode = mode
-        self.steps: list[Step] = []
-        self.by_name: dict[str, Step] = {}
-        self.by_kind: dict[int, list[Step]] = {}
-        self._ends: Ends = {}
-        self._abort_ends: Ends = {}
 
     def add(
         self, specs: Sequence[pb.Step], size_bytes: int, participants: Collection[str] | None
@@ -100,6 +102,7 @@ class Graph:
         else:
             after = dict(ends)
         if spec.uses:
+            self.passes_outputs = True
             for input_name in spec.uses:
                 checks.check_name(input_name, f"The name of an input of step {step.name!r}")
             step.uses = {key: self._earlier(step, name, "uses") for key, name in spec.uses.items()}

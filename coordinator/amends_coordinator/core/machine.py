@@ -4,16 +4,19 @@
 `answers`, `requests` and `commands` are its events and effects.
 """
 
+from dataclasses import dataclass, field
+from functools import lru_cache
 from heapq import heappush
+from typing import Any
 
 from amends._shared.limits import MAX_STEPS
 from amends.v1 import transaction_pb2 as pb
 from amends.v1.transaction_pb2 import PHASE_CONFIRM, PHASE_EXECUTE, STEP_STATE_NOT_STARTED
 from amends_coordinator.core.graph import Graph
 from amends_coordinator.core.policy import Policy
-from amends_coordinator.core.record_pb2 import Answer, Journal
+from amends_coordinator.core.record_pb2 import Journal
 from amends_coordinator.core.sizes import oversized_before_pivot
-from amends_coordinator.core.stages import TRANSITIONS, WORK, Stage, Trigger
+from amends_coordinator.core.stages import TRANSITIONS, WORK, Stage, Trigger, Work
 from amends_coordinator.core.steps import NOT_IN_STAGE, Activity, Step
 from amends_coordinator.core.times import NEVER, timestamp
 
@@ -33,55 +36,76 @@ SETTLED_BY = {event: state for state, event in _SETTLING_EVENTS.items()}
 EXECUTING, UNDOING, COMPLETE = Stage.EXECUTING, Stage.UNDOING, Trigger.COMPLETE
 
 
+@lru_cache(maxsize=256)
+def _event(
+    kind: pb.EventKind.ValueType,
+    now: int,
+    step: str = "",
+    detail: str = "",
+    actor: str = "",
+    phase: pb.Phase.ValueType = pb.PHASE_UNSPECIFIED,
+    failures: int = 0,
+) -> tuple[pb.Event, bytes]:
+    """With its fragment of the journal. The transactions of a batch share most of their events."""
+    event = pb.Event(kind=kind, time=timestamp(now), step=step)
+    if detail or actor or phase or failures:
+        event.detail, event.actor, event.phase = detail, actor, phase
+        event.failed_attempts = failures
+    return event, Journal(history=[event]).SerializeToString()
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Transaction:
-    stage = EXECUTING
-    work = WORK[EXECUTING]
+    id: str
+    uid: str
+    origin: Journal
+    started_ms: int
+    policy: Policy
+    name: str = field(init=False)
+    mode: pb.Mode.ValueType = field(init=False)
+    deadline_ms: int = field(init=False)
+    graph: Graph = field(init=False)
+
+    stage: Stage = EXECUTING
+    work: Work = WORK[EXECUTING]
     # It takes more steps, and waits for a commit.
-    open = False
-    restored = False
+    open: bool = False
+    restored: bool = False
     # A step has settled since it was started or loaded.
-    is_under_way = False
+    is_under_way: bool = False
     failure: pb.Failure | None = None
-    finished_ms = 0
-    output_bytes = 0
-    last_expiry_ms = 0
+    finished_ms: int = 0
+    output_bytes: int = 0
+    last_expiry_ms: int = 0
     # Steps of this stage that have not settled.
-    remaining = 0
+    remaining: int = 0
     # Commands that await an outcome, including those that no longer matter.
-    in_flight = 0
+    in_flight: int = 0
+    history: list[pb.Event] = field(default_factory=list)
+    active: dict[int, Activity] = field(default_factory=dict)
+    ready: list[Activity] = field(default_factory=list)
+    # A heap of (due time, step index). Entries that no longer match are skipped.
+    timers: list[tuple[int, int]] = field(default_factory=list)
 
     # The last version known to be durable, and the one that must be before anything is sent.
-    version = 0
-    gate = 1
-    saving = False
-    dirty = True
+    version: int = 0
+    gate: int = 1
+    saving: bool = False
+    dirty: bool = True
     # When the last durable save began: the last proof that this node holds the transaction.
-    confirmed_ms = 0
-    saved_events = 0
+    confirmed_ms: int = 0
+    # Serialised fragments of the journal that no save has taken yet.
+    unsaved: list[bytes] = field(default_factory=list)
     # The end of the journal, which the row itself holds, and how many parts come before it.
-    tail = b""
-    part_count = 0
+    tail: bytes = b""
+    part_count: int = 0
 
-    def __init__(
-        self, transaction_id: str, uid: str, origin: Journal, started_ms: int, policy: Policy
-    ) -> None:
-        self.id = transaction_id
-        self.uid = uid
-        self.origin = origin
-        self.name = origin.plan.name
-        self.mode = origin.plan.mode or pb.MODE_SAGA
-        self.started_ms = started_ms
-        self.deadline_ms = origin.deadline_ms
-        self.policy = policy
+    def __post_init__(self) -> None:
+        plan = self.origin.plan
+        self.name = plan.name
+        self.mode = plan.mode or pb.MODE_SAGA
+        self.deadline_ms = self.origin.deadline_ms
         self.graph = Graph(self.mode)
-        self.history: list[pb.Event] = []
-        # Serialised fragments of the journal that no save has taken yet.
-        self.unsaved: list[bytes] = []
-        self.unsaved_answers: list[Answer] = []
-        self.active: dict[int, Activity] = {}
-        self.ready: list[Activity] = []
-        # A heap of (due time, step index). Entries that no longer match are skipped.
-        self.timers: list[tuple[int, int]] = []
 
     @property
     def needs_save(self) -> bool:
@@ -97,6 +121,10 @@ class Transaction:
     def stuck_ms(self) -> int:
         """When it became stuck, or zero."""
         return min((a.stuck_ms for a in self.active.values() if a.stuck_ms), default=0)
+
+    def awaits(self, activity: Activity) -> bool:
+        """False once the step has settled, or the transaction has turned to aborting."""
+        return self.active.get(activity.step.index) is activity
 
     def require_save(self) -> None:
         """Send nothing more until the present state is durable (C1)."""
@@ -114,10 +142,14 @@ class Transaction:
     ) -> None:
         self.dirty = True
         if len(self.history) < _MAX_HISTORY:
-            event = pb.Event(kind=kind, time=timestamp(now), detail=detail, actor=actor)
-            if activity:
-                event.step, event.phase = activity.step.name, activity.phase
-            self.history.append(event)
+            step, phase = (activity.step.name, activity.phase) if activity else ("", 0)
+            self.record(kind, now, step, detail, actor, phase)
+
+    def record(self, *fields: Any) -> None:
+        """Add an event, with the fields of `_event`, however long the history is."""
+        event, fragment = _event(*fields)
+        self.history.append(event)
+        self.unsaved.append(fragment)
 
     def fire(self, trigger: Trigger, now: int) -> None:
         """Follow the table, on through every stage that has nothing to do."""
@@ -179,15 +211,13 @@ class Transaction:
         """End a step's phase. The caller then either advances or aborts."""
         step.state = state
         self.dirty = self.is_under_way = True
-        event = pb.Event(kind=_SETTLING_EVENTS[state], time=timestamp(now), step=step.name)
         activity = self.active.pop(step.index, None)
-        if detail or actor or (activity and activity.failures):
-            event.detail, event.actor = detail, actor
-            event.failed_attempts = activity.failures if activity else 0
-        self.history.append(event)
+        failures = activity.failures if activity else 0
+        self.record(_SETTLING_EVENTS[state], now, step.name, detail, actor, 0, failures)
 
     def advance(self, settled: Step, now: int) -> None:
-        self._begin(self._release(settled), now)
+        if free := self._release(settled):
+            self._begin(free, now)
         if not self.remaining:
             self.fire(COMPLETE, now)
 
@@ -227,9 +257,9 @@ class Transaction:
         self.remaining -= 1
         if self.work.phase == PHASE_CONFIRM:
             return []
-        steps = self.graph.steps
+        followers = map(self.graph.steps.__getitem__, step.followers)
         free = []
-        for other in step.after if self.stage is UNDOING else [steps[i] for i in step.followers]:
+        for other in step.after if self.stage is UNDOING else followers:
             if other.blockers > 0:
                 other.blockers -= 1
                 if not other.blockers:
@@ -259,9 +289,9 @@ class Transaction:
 
     def _finish(self, now: int) -> None:
         self.finished_ms = now
-        committed = self.stage is Stage.COMMITTED
+        committed = self.work.state == pb.STATE_COMMITTED
         kind = pb.EVENT_KIND_COMMITTED if committed else pb.EVENT_KIND_ABORTED
-        self.history.append(pb.Event(kind=kind, time=timestamp(now)))
+        self.record(kind, now)
 
 
 def _condition_holds(step: Step, tested: Step) -> bool:

@@ -1,5 +1,6 @@
 """A transaction as the log holds it: saving one, reading one, and taking one over."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -80,28 +81,26 @@ class Record(NamedTuple):
 
 def begin_save(tx: Transaction, holder: str | None, now: int) -> Save:
     """Only one save may be under way. With no holder it parks the transaction."""
-    fragment = Journal(history=tx.history[tx.saved_events :], answers=tx.unsaved_answers)
-    tail = b"".join([tx.tail, *tx.unsaved, fragment.SerializeToString()])
+    tail = tx.tail + b"".join(tx.unsaved)
     part = None
     if len(tail) > _MAX_TAIL_BYTES:
         part, tail = tail, b""
         tx.part_count += 1
-    tx.tail, tx.saved_events = tail, len(tx.history)
+    tx.tail = tail
     tx.unsaved.clear()
-    tx.unsaved_answers.clear()
     tx.saving, tx.dirty = True, False
 
-    snapshot = Snapshot(stage=tx.stage, saved_ms=now, last_expiry_ms=tx.last_expiry_ms)
-    if tx.open or tx.restored:
-        snapshot.open, snapshot.restored = tx.open, tx.restored
-    if tx.failure:
-        snapshot.failure.CopyFrom(tx.failure)
+    # Protobuf reads a concatenation as one message.
+    snapshot = _plain_snapshot(tx.stage, tx.open, tx.restored, now, tx.last_expiry_ms)
+    waiting = []
     shown = None
     for activity in tx.active.values():
         if activity.reason:
-            _write_activity(activity, snapshot.activities.add())
+            waiting.append(_saved_activity(activity))
         if shown is None or _trouble(activity) > _trouble(shown):
             shown = activity
+    if waiting or tx.failure:
+        snapshot += Snapshot(failure=tx.failure, activities=waiting).SerializeToString()
 
     due_ms, blocked_on = None, None
     if tx.finished_ms:
@@ -119,7 +118,7 @@ def begin_save(tx: Transaction, holder: str | None, now: int) -> Save:
         (shown and shown.stuck_ms) or None,
         tx.finished_ms or None,
         *_summary(tx, shown),
-        snapshot.SerializeToString(),
+        snapshot,
         tail,
         tx.part_count,
         tx.id,
@@ -170,7 +169,7 @@ def read(record: Record, policy: Policy) -> Transaction:
     tx.open_stage(snapshot.saved_ms)
 
     tx.version = tx.gate = row.version
-    tx.tail, tx.part_count, tx.saved_events = row.tail, row.part_count, len(tx.history)
+    tx.tail, tx.part_count = row.tail, row.part_count
     tx.dirty = False
     return tx
 
@@ -229,7 +228,16 @@ def _parking(tx: Transaction, now: int) -> tuple[int | None, str | None]:
     return due_ms if due_ms < NEVER else None, blockers[0] if blockers else None
 
 
-def _write_activity(activity: Activity, entry: SavedActivity) -> None:
+@lru_cache(maxsize=256)
+def _plain_snapshot(stage: Stage, is_open: bool, restored: bool, now: int, expiry_ms: int) -> bytes:
+    """The saves of a batch mostly share it."""
+    return Snapshot(
+        stage=stage, open=is_open, restored=restored, saved_ms=now, last_expiry_ms=expiry_ms
+    ).SerializeToString()
+
+
+def _saved_activity(activity: Activity) -> SavedActivity:
+    entry = SavedActivity()
     entry.step, entry.phase, entry.since_ms = activity.step.index, activity.phase, activity.since_ms
     for field in _SAVED_FIELDS:
         setattr(entry, field, getattr(activity, field))
@@ -237,6 +245,7 @@ def _write_activity(activity: Activity, entry: SavedActivity) -> None:
         entry.progress.CopyFrom(activity.progress)
     if activity.verdict:
         entry.verdict.CopyFrom(activity.verdict)
+    return entry
 
 
 def _read_activity(tx: Transaction, entry: SavedActivity) -> None:

@@ -15,7 +15,7 @@ from amends_coordinator.core.policy import Policy
 from amends_coordinator.core.record_pb2 import Journal, Verdict
 from amends_coordinator.core.stages import Stage, Trigger
 from amends_coordinator.core.steps import Activity, Step
-from amends_coordinator.core.times import milliseconds, timestamp
+from amends_coordinator.core.times import milliseconds
 
 _RESOLUTIONS = {
     pb.PHASE_EXECUTE: (api.RESOLUTION_DONE, api.RESOLUTION_FAILED),
@@ -49,7 +49,7 @@ def start(
     tx.open = plan.open
     tx.graph.add(origin.plan.steps, len(fragment), participants)
     tx.unsaved.append(fragment)
-    tx.history.append(pb.Event(kind=pb.EVENT_KIND_STARTED, time=timestamp(now)))
+    tx.record(pb.EVENT_KIND_STARTED, now)
     tx.open_stage(now)
     if not tx.remaining:
         tx.fire(Trigger.COMPLETE, now)
@@ -181,7 +181,7 @@ def mark_restored(tx: Transaction, now: int) -> bool:
     if tx.stage is not EXECUTING:
         return False
     tx.restored = True
-    tx.history.append(pb.Event(kind=pb.EVENT_KIND_RESTORED, time=timestamp(now)))
+    tx.record(pb.EVENT_KIND_RESTORED, now)
     tx.active.clear()
     tx.ready.clear()
     tx.remaining = 0

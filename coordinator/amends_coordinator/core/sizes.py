@@ -41,6 +41,8 @@ def output_problem(size: int, earlier_bytes: int) -> str:
 
 def oversized_before_pivot(graph: Graph) -> pb.Failure | None:
     """C7. A step that is known not to fit aborts the transaction while that is still possible."""
+    if not graph.passes_outputs:
+        return None
     for kind in (pb.STEP_KIND_PIVOT, pb.STEP_KIND_RETRIABLE):
         for step in graph.by_kind.get(kind, ()):
             if step.uses and (problem := input_problem(step)):

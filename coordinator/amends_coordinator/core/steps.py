@@ -1,5 +1,7 @@
 """A step of a plan, and how far it has come."""
 
+from dataclasses import dataclass
+
 from amends.v1 import transaction_pb2 as pb
 from amends.v1.participant_pb2 import Done
 from amends_coordinator.core.record_pb2 import Verdict
@@ -7,19 +9,27 @@ from amends_coordinator.core.record_pb2 import Verdict
 NOT_IN_STAGE = -1
 
 
+@dataclass(slots=True, init=False, eq=False, repr=False)
 class Step:
-    # Defaults stand on the class, so that a plain step costs few assignments.
-    after: "tuple[Step, ...]" = ()
-    uses: "dict[str, Step] | None" = None
-    tested: "Step | None" = None
-    timeout_ms = 0
+    index: int
+    spec: pb.Step
+    participant: str
+    action: str
+    name: str
+    kind: pb.StepKind.ValueType
+    after: "tuple[Step, ...]"
+    # Indexes, since a cycle of references would leave each plan to the garbage collector.
+    followers: list[int]
+    uses: "dict[str, Step] | None"
+    tested: "Step | None"
+    timeout_ms: int
     # Only settled states. A command under way shows in `activity`.
-    state: pb.StepState.ValueType = pb.STEP_STATE_NOT_STARTED
-    done: Done | None = None
-    output_bytes = 0
-    may_have_run = False
+    state: pb.StepState.ValueType
+    done: Done | None
+    output_bytes: int
+    may_have_run: bool
     # How many steps of the current stage it still waits for.
-    blockers = NOT_IN_STAGE
+    blockers: int
 
     def __init__(self, index: int, spec: pb.Step) -> None:
         self.index = index
@@ -28,33 +38,36 @@ class Step:
         self.action = spec.action
         self.name = spec.name or f"{self.participant}.{self.action}"
         self.kind = spec.kind or pb.STEP_KIND_COMPENSABLE
-        # Indexes, since a cycle of references would leave each plan to the garbage collector.
-        self.followers: list[int] = []
+        self.after, self.followers = (), []
+        self.uses = self.tested = self.done = None
+        self.timeout_ms = self.output_bytes = 0
+        self.state = pb.STEP_STATE_NOT_STARTED
+        self.may_have_run = False
+        self.blockers = NOT_IN_STAGE
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Activity:
     """One phase of one step, from its first command to the answer that settles it."""
 
+    step: Step
+    phase: pb.Phase.ValueType
+    since_ms: int
     # Zero while a command is ready or under way.
-    due_ms = 0
-    failures = 0
+    due_ms: int = 0
+    failures: int = 0
     # How often it was told "pending" or "retry later".
-    waits = 0
+    waits: int = 0
     reason: pb.WaitReason.ValueType = pb.WAIT_REASON_UNSPECIFIED
-    last_error = ""
+    last_error: str = ""
     progress: pb.Payload | None = None
-    stuck_ms = 0
+    stuck_ms: int = 0
     # Since when its participant has been unreachable.
-    outage_ms = 0
+    outage_ms: int = 0
     verdict: Verdict | None = None
-    in_flight = False
+    in_flight: bool = False
     # A wake came while a command was under way, so that command's answer may be stale.
-    woken = False
-
-    def __init__(self, step: Step, phase: pb.Phase.ValueType, since_ms: int) -> None:
-        self.step = step
-        self.phase = phase
-        self.since_ms = since_ms
+    woken: bool = False
 
     @property
     def is_blocked(self) -> bool:

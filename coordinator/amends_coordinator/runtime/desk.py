@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Collection
-from functools import cache, partial
+from functools import cache
 
 from amends.v1 import coordinator_pb2 as api
 from amends.v1 import transaction_pb2 as pb
@@ -64,7 +64,7 @@ class Desk:
         """Saves without looking first: a repeat is rare, and loses its insert."""
         driver = self._driver
         self._check_open(changes=True)
-        waiter.check = partial(requests.check_same_plan, plan=plan)
+        waiter.plan = plan
         if waiter.id in driver.holds:
             self.submit(waiter)
             return
@@ -211,7 +211,7 @@ def _not_keeping_up(participant: str) -> Rejected:
 
 
 def _missing(waiter: Waiter) -> Rejected:
-    if waiter.check:
+    if waiter.plan is not None:
         return Rejected(Reason.LOG_UNAVAILABLE, "The id was being cleaned up. Repeat the call.")
     return Rejected(
         Reason.TRANSACTION_NOT_FOUND,

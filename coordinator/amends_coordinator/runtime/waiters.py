@@ -1,10 +1,12 @@
 """Calls that await a saved state. They see no other kind, whichever node saves it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.errors import Rejected
 from amends_coordinator.core.machine import Transaction
+from amends_coordinator.core.requests import check_same_plan
 from amends_coordinator.core.times import NEVER
 from amends_coordinator.core.views import describe
 
@@ -20,35 +22,28 @@ def is_finished(tx: Transaction) -> bool:
     return tx.finished_ms > 0
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Waiter:
+    id: str
+    view: pb.View
+    until: Condition
+    deliver: Callable[[Result], None]
+    # From then on, any saved state will do.
+    expiry_ms: int = NEVER
     # Applied to the transaction, again if need be, until a save holds it.
     change: Callable[[Transaction, int], None] | None = None
     # The copy that `change` was last applied to. No other copy's save holds it.
     changed: Transaction | None = None
-    # Tests the saved transaction and may raise, unless this waiter made the one with `uid`.
-    check: Callable[[Transaction], None] | None = None
-    uid = ""
+    # For a start. The saved transaction must have this plan, unless it is the one with `uid`.
+    plan: pb.Plan | None = None
+    uid: str = ""
     # The change was turned down. That too is told only once the state behind it is saved.
     rejection: Rejected | None = None
     only: Sequence[str] | None = None
     # Its condition is worth a save of its own. Final states are saved at once in any case.
-    is_urgent = False
-    # From then on, any saved state will do.
-    expiry_ms = NEVER
-    seen_version = 0
-    is_done = False
-
-    def __init__(
-        self,
-        transaction_id: str,
-        view: pb.View,
-        until: Condition,
-        deliver: Callable[[Result], None],
-    ) -> None:
-        self.id = transaction_id
-        self.view = view
-        self.until = until
-        self.deliver = deliver
+    is_urgent: bool = False
+    seen_version: int = 0
+    is_done: bool = False
 
     def apply(self, tx: Transaction, now: int) -> None:
         self.rejection = None
@@ -62,9 +57,9 @@ class Waiter:
     def result_for(self, tx: Transaction) -> Result | None:
         if self.rejection:
             return self.rejection
-        if self.check and tx.uid != self.uid:
+        if self.plan is not None and tx.uid != self.uid:
             try:
-                self.check(tx)
+                check_same_plan(tx, self.plan)
             except Rejected as rejection:
                 return rejection
         return describe(tx, self.view, self.only) if self.until(tx) else None

@@ -120,8 +120,6 @@ class Writer:
 def _size(hold: Hold) -> int:
     tx = hold.tx
     size = sum(map(len, tx.unsaved)) + len(tx.tail)
-    for answer in tx.unsaved_answers:
-        size += answer.ByteSize()
     for activity in tx.active.values():
         if activity.reason:
             kept = (activity.progress, activity.verdict)
