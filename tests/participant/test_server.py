@@ -108,7 +108,8 @@ def test_a_slow_transactional_command_holds_back_no_other_reply(any_rig):
 @only("sqlite")
 @pytest.mark.parametrize("shell", ["start", "aio"])
 def test_replies_wait_for_their_batch_only_under_load(rig, shell, monkeypatch):
-    monkeypatch.setattr(service, "GATHER_SECONDS", (10 * LONG, 10 * LONG))
+    monkeypatch.setattr(service, "MAX_GATHER_SECONDS", 10 * LONG)
+    monkeypatch.setattr(service, "_GATHER_SECONDS_EACH", LONG)
     load, last = Gate(), Gate()
     rig.add_pay()
     rig.bank.external("load", read_only=True)(lambda ctx: load.pass_through())

@@ -11,7 +11,7 @@ from collections import deque
 from amends_coordinator.core.attempts import Attempt
 
 _SHARE = 3
-_MAX_WAIT_MS = 25
+_MAX_WAIT_MS = 50
 # Below this, a delay is noise rather than a queue.
 _MIN_WAIT_MS = 2
 _MAX_ACTIONS = 1000

@@ -41,6 +41,7 @@ class Desk:
         self._sequence = itertools.count()
         self._wanted: dict[str, list[Waiter]] = {}
         self._is_reading = False
+        self._doubted_ms = 0
         driver.look_up = self._route
 
     def shed(self, request: api.StartRequest) -> Rejected | None:
@@ -100,11 +101,14 @@ class Desk:
     async def poll(self) -> None:
         """Find saves that a waiter has not seen: another node's, or one that raced its read."""
         driver, now = self._driver, self._driver.clock()
+        # By distance, since a clock can be set back.
+        if doubts_held := abs(now - self._doubted_ms) >= _DOUBT_AFTER_MS:
+            self._doubted_ms = now
         doubted = [
             transaction_id
             for transaction_id in self._waiters.by_id
             if not (hold := driver.holds.get(transaction_id))
-            or now - hold.tx.confirmed_ms > _DOUBT_AFTER_MS
+            or (doubts_held and now - hold.tx.confirmed_ms > _DOUBT_AFTER_MS)
         ]
         if not doubted:
             return

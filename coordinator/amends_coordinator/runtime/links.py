@@ -97,7 +97,7 @@ class Link:
     @property
     def patience_ms(self) -> int:
         """How long the saves of its transactions may wait for company."""
-        return self._backlog.wait_ms // 2 if self.in_flight else 0
+        return self._backlog.wait_ms if self.in_flight else 0
 
     def send(self, hold: Hold, attempt: Attempt, now: int) -> None:
         if self._is_held_up(hold, attempt, now):

@@ -11,7 +11,7 @@ from amends_coordinator.store.log import Log
 
 logger = logging.getLogger("amends")
 
-SWEEP_SECONDS = 0.1
+SWEEP_SECONDS = 0.25
 _PER_SWEEP = 500
 _MAX_UNREADABLE = 1000
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -41,33 +42,45 @@ def _field(position: int, name: str) -> str:
 
 # One statement for the whole batch: one round trip, and no transaction that a node could leave
 # open by freezing. The rows travel as JSON, which Python encodes far faster than arrays.
-_COMPARE_AND_SET = f"""
-    WITH saves AS (
-        SELECT {", ".join(_field(*field) for field in enumerate(Row._fields))}
-        FROM jsonb_array_elements(%(rows)s::jsonb) AS r
-    ), inserted AS (
-        INSERT INTO amends_transactions ({", ".join(Row._fields)}, token, retained_ms)
-        SELECT *, %(token)s::bigint, finished_ms FROM saves WHERE version = 1
-        ON CONFLICT DO NOTHING
-        RETURNING id, part_count
-    ), updated AS (
-        UPDATE amends_transactions AS t
-        SET {", ".join(f"{name} = s.{name}" for name in CHANGING_FIELDS)},
-            token = %(token)s::bigint, retained_ms = s.finished_ms
-        FROM saves AS s
-        WHERE s.version > 1 AND t.id = s.id
-            AND (t.uid = s.uid AND t.version = s.version - 1) IS TRUE
-        RETURNING t.id, t.part_count
-    ), written AS (
-        SELECT * FROM inserted UNION ALL SELECT * FROM updated
-    )"""
-_COUNT = " SELECT count(*) FROM written"
-_AND_PARTS = """, added AS (
-        INSERT INTO amends_parts (id, number, data)
-        SELECT id, part_count - 1, data
-        FROM written JOIN unnest(%(ids)s::text[], %(parts)b::bytea[]) AS p (id, data) USING (id)
-    )"""
-_WITHOUT_PARTS, _WITH_PARTS = _COMPARE_AND_SET + _COUNT, _COMPARE_AND_SET + _AND_PARTS + _COUNT
+_SAVES = f"""
+    SELECT {", ".join(_field(*field) for field in enumerate(Row._fields))}
+    FROM jsonb_array_elements($1) AS r"""
+_INSERT = f"""
+    INSERT INTO amends_transactions ({", ".join(Row._fields)}, token, retained_ms)
+    SELECT *, $2, finished_ms FROM saves WHERE version = 1
+    ON CONFLICT DO NOTHING
+    RETURNING id, part_count"""
+_UPDATE = f"""
+    UPDATE amends_transactions AS t
+    SET {", ".join(f"{name} = s.{name}" for name in CHANGING_FIELDS)},
+        token = $2, retained_ms = s.finished_ms
+    FROM saves AS s
+    WHERE s.version > 1 AND t.id = s.id
+        AND (t.uid = s.uid AND t.version = s.version - 1) IS TRUE
+    RETURNING t.id, t.part_count"""
+# $4 holds all parts, end to end, and $3 each one's id, offset and length.
+_ADD_PARTS = """
+    INSERT INTO amends_parts (id, number, data)
+    SELECT id, part_count - 1, substring($4 FROM (p ->> 1)::int + 1 FOR (p ->> 2)::int)
+    FROM written JOIN jsonb_array_elements($3) AS p ON id = p ->> 0"""
+# The ids of jsonb, bigint, jsonb and bytea; and which of them are sent as binary.
+_PARAMETER_TYPES, _PARAMETER_FORMATS = (3802, 20, 3802, 17), (0, 0, 0, 1)
+_SUCCEEDED = (1, 2)
+
+
+def _compare_and_set_sql(inserts: bool, updates: bool, has_parts: bool) -> str:
+    """With only the clauses that a batch needs, since each costs time even with no row."""
+    writes = {"inserted": _INSERT} if inserts else {}
+    if updates:
+        writes["updated"] = _UPDATE
+    written = " UNION ALL ".join(f"SELECT * FROM {name}" for name in writes)
+    clauses = {"saves": _SAVES, **writes, "written": written}
+    if has_parts:
+        clauses["added"] = _ADD_PARTS
+    listed = ", ".join(f"{name} AS ({sql})" for name, sql in clauses.items())
+    return f"WITH {listed} SELECT count(*) FROM written"
+
+
 _encode = json.JSONEncoder(default=bytes.hex, check_circular=False, separators=(",", ":")).encode
 
 
@@ -103,24 +116,42 @@ class Postgres(Backend):
 
     def compare_and_set(self, saves: Sequence[Save], token: int) -> int:
         # In one order on every node, so that two batches seldom deadlock.
-        rows = sorted((save.row for save in saves), key=lambda row: row.id)
-        values: dict[str, object] = {"rows": _encode(rows), "token": token}
-        if parts := {save.row.id: save.part for save in saves if save.part}:
-            values.update(ids=list(parts), parts=list(parts.values()))
-        statement = _WITH_PARTS if parts else _WITHOUT_PARTS
-        # A lone saga waits for this twice, and SQLAlchemy's layers cost as much as the driver's.
+        rows = sorted((save.row for save in saves), key=attrgetter("id"))
+        places, parts = [], bytearray()
+        for row, part, _ in saves:
+            if part:
+                places.append((row.id, len(parts), len(part)))
+                parts += part
+        versions = {row.version for row in rows}
+        shape = (1 in versions, max(versions) > 1, bool(places))
+        values = [_encode(rows).encode(), b"%d" % token, _encode(places).encode(), parts]
         failure = self.engine.dialect.loaded_dbapi.Error
         try:
             with closing(self.engine.raw_connection()) as pooled:
-                driver: Any = pooled.driver_connection
                 try:
-                    written: int = driver.execute(statement, values, prepare=True).fetchone()[0]
+                    return _run_prepared(pooled, shape, values)
                 except failure:
                     pooled.invalidate()
                     raise
         except failure as error:
             raise sa.exc.DBAPIError(None, None, error) from None
-        return written
+
+
+def _run_prepared(pooled: Any, shape: tuple[bool, bool, bool], values: Sequence[object]) -> int:
+    """In one call of libpq. A cursor would wait for the interpreter lock several times."""
+    libpq, name = pooled.driver_connection.pgconn, b"amends_save_%d%d%d" % shape
+    if name not in pooled.info:
+        _check(libpq.prepare(name, _compare_and_set_sql(*shape).encode(), _PARAMETER_TYPES))
+        pooled.info[name] = True
+    return int(_check(libpq.exec_prepared(name, values, _PARAMETER_FORMATS)).get_value(0, 0))
+
+
+def _check(result: Any) -> Any:
+    if result.status not in _SUCCEEDED:
+        from psycopg.errors import error_from_result
+
+        raise error_from_result(result)
+    return result
 
 
 def _configure(connection: Any, _: object) -> None:

@@ -22,7 +22,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from amends._shared.text import one_line
 from amends.participant.errors import SetupError
-from amends.participant.transaction import Begun, GuardedConnection, GuardedSession
+from amends.participant.transaction import Begun, GuardedConnection, GuardedSession, PlainSession
 
 T = TypeVar("T")
 DatabaseLike = str | URL | Engine | AsyncEngine | sessionmaker[Any] | async_sessionmaker[Any]
@@ -81,7 +81,11 @@ class Database:
         self.is_async = self.dialect.is_async
         self.kind = _check_engine(self.sync_engine)
 
-        self._session_class: Any = type("Session", (GuardedSession, session_class), {})
+        self._session_class: Any = (
+            PlainSession
+            if session_class is Session
+            else type("Session", (GuardedSession, session_class), {})
+        )
         self._session_options = {**options, "join_transaction_mode": "rollback_only"}
         self._reports_status = self.dialect.driver == "psycopg"
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.

@@ -18,10 +18,10 @@ from amends.participant.errors import CommandError, is_transient
 from amends.participant.guard import Verdict, guard
 from amends.participant.job import Job
 from amends.participant.outcomes import Done, Pending, Refuse
-from amends.participant.record import TOMBSTONE, Phase, Record, State
+from amends.participant.record import TOMBSTONE, Phase, Record
 from amends.participant.replies import Response, reply
 from amends.participant.settings import Settings
-from amends.participant.store import WANTS_CONFIRM, Slot, Store
+from amends.participant.store import DONE, DONE_WANTING_CONFIRM, Slot, Store
 from amends.participant.threads import Scheduler
 from amends.participant.transaction import GuardedConnection, Loan, Scope
 from amends.v1 import participant_pb2 as pb
@@ -173,7 +173,8 @@ class Handling:
 
     def likely_done(self, job: Job, inputs: bytes | None) -> Record:
         confirms = job.action is not None and Phase.CONFIRM in job.action.handlers
-        return Record(State.DONE, WANTS_CONFIRM if confirms else b"", inputs)
+        likely = DONE_WANTING_CONFIRM if confirms else DONE
+        return likely if inputs is None else likely._replace(inputs=inputs)
 
     def verdict(self, job: Job, record: Record | None) -> Verdict:
         is_pivot = job.command.kind == STEP_KIND_PIVOT

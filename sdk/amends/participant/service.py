@@ -29,7 +29,7 @@ _log = logging.getLogger("amends.participant")
 # each command that is running or queued, so the wait is short beside the queue's own.
 _BUSY_COMMANDS = 8
 _GATHER_SECONDS_EACH = 0.00025
-MAX_GATHER_SECONDS = 0.025
+MAX_GATHER_SECONDS = 0.05
 
 Batch = pb.BatchRequest | pb.StreamRequest
 Problem = tuple[grpc.StatusCode, str]
@@ -40,9 +40,11 @@ _NO_STREAMS = (grpc.StatusCode.UNIMPLEMENTED, "Only a participant's own server o
 class _Replies:
     """The answers to one batch, gathered from the workers."""
 
-    def __init__(self, count: int, dispatcher: Dispatcher, wake: Callable[[], object]) -> None:
+    def __init__(self, jobs: list[Job], dispatcher: Dispatcher, wake: Callable[[], object]) -> None:
         self.has_left = False
-        self._unsent = count
+        self._unsent = len(jobs)
+        # These pass the queue, so they do not wait for the others.
+        self._continuing = sum(job.command.continues for job in jobs)
         self._dispatcher = dispatcher
         self._wake = wake
         self._ready: deque[pb.BatchReply] = deque()
@@ -70,11 +72,12 @@ class _Replies:
                 yield None
                 continue
             load = self._dispatcher.load()
-            if load >= _BUSY_COMMANDS and self._must_wait_for(self._unsent):
+            if load >= _BUSY_COMMANDS and self._must_wait_for(self._continuing or self._unsent):
                 yield min(load * _GATHER_SECONDS_EACH, MAX_GATHER_SECONDS)
                 self._awaited = 0
             replies = take_batch(self._ready, pb.BatchReply.ByteSize)
             self._unsent -= len(replies)
+            self._continuing = max(self._continuing - len(replies), 0)
             yield replies
 
     def _must_wait_for(self, count: int) -> bool:
@@ -97,7 +100,7 @@ class _SyncCall:
     def run(self, jobs: list[Job]) -> Iterator[list[pb.BatchReply]]:
         woken: SimpleQueue[None] = SimpleQueue()
         dispatcher = self._dispatcher()
-        replies = self._replies = _Replies(len(jobs), dispatcher, partial(woken.put, None))
+        replies = self._replies = _Replies(jobs, dispatcher, partial(woken.put, None))
         if self._has_ended:
             return
         dispatcher.submit(jobs, replies, may_block=True)
@@ -220,7 +223,7 @@ class AsyncService(_Service):
                 loop.call_soon_threadsafe(woken.release)
 
         jobs, dispatcher = _jobs(request), self._dispatcher()
-        replies = _Replies(len(jobs), dispatcher, wake)
+        replies = _Replies(jobs, dispatcher, wake)
         dispatcher.submit(jobs, replies)
         try:
             for step in replies.steps():

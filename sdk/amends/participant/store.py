@@ -18,6 +18,8 @@ from amends.participant.transaction import GuardedConnection, Scope
 from amends.v1.participant_pb2 import Done
 
 WANTS_CONFIRM = Done(wants_confirm=True).SerializeToString()
+# What most steps store.
+DONE, DONE_WANTING_CONFIRM = Record(State.DONE, b""), Record(State.DONE, WANTS_CONFIRM)
 
 _FIELDS = Record._fields
 _BLANK = (None, *Record._field_defaults.values())
@@ -133,6 +135,12 @@ class Store:
         self._select = Statement(select(*columns).where(_THIS_KEY).with_for_update(), self._dialect)
         self._insert_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_insert)
         self.update_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_update)
+        # The text before and after the key.
+        self._usual_claims = {
+            likely: insert.as_text(values).partition("THE-KEY")[::2]
+            for likely in (DONE, DONE_WANTING_CONFIRM)
+            for insert, values in [self._insertion("THE-KEY", likely)]
+        }
 
     def find(self, connection: GuardedConnection, key: str) -> Slot:
         """Lock the key's record, if it has one."""
@@ -151,6 +159,10 @@ class Store:
             # These databases can commit behind our back, as MySQL does at any DDL. What is then
             # left behind must read as an interrupted attempt, not as a result.
             likely = Record(State.ATTEMPTING, inputs=likely.inputs, attempt=new_attempt_id())
+        elif is_new and (sql := self.claiming_sql(key, likely)):
+            if connection.send_text(sql).command_tuples == 1:
+                return Slot(self, connection, key, None, likely)
+            is_new = False
         insert, values = self._insertion(key, likely)
         if self._kind == "mysql":
             # Never read first: locking a missing row locks the gap around it, and then inserts of
@@ -171,8 +183,8 @@ class Store:
 
     def claiming_sql(self, key: str, likely: Record) -> str:
         """The same for `claim`, of a key that is probably new."""
-        insert, values = self._insertion(key, likely)
-        return insert.as_text(values)
+        before, after = self._usual_claims.get(likely, ("", ""))
+        return before + key + after if before and libpq.is_plain(key) else ""
 
     def renew(self, connection: GuardedConnection, key: str, attempt: str, until_ms: int) -> None:
         current = steps.update().where(steps.c.step_key == key, steps.c.attempt == attempt)

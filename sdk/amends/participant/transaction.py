@@ -220,9 +220,40 @@ class GuardedSession(Session):
             savepoint.commit()
 
     def discard(self) -> None:
-        super().close()
+        if self.in_transaction():
+            super().close()
         # This also ends a reference cycle, which would leave each step's objects to the collector.
         self.borrow = _session_ended
+
+
+class PlainSession(GuardedSession):
+    """Where the service gave no sessionmaker. It begins only when the ORM has work to do.
+
+    Beginning and closing a session cost half as much as a statement.
+    """
+
+    _has_written_alone = False
+
+    def execute(self, statement: Any, params: Any = None, **options: Any) -> Any:
+        if options or self.in_transaction() or self._needs_orm(statement):
+            return super().execute(statement, params, **options)
+        self._has_written_alone = True
+        return self.borrow().execute(statement, params or {})
+
+    def rollback(self) -> None:
+        if self._has_written_alone:
+            # Only a session that has joined the transaction passes a rollback on to it.
+            self.connection()
+        super().rollback()
+
+    def _needs_orm(self, statement: object) -> bool:
+        events = self.dispatch
+        return not isinstance(statement, TextClause) or bool(
+            events.do_orm_execute
+            or events.after_begin
+            or events.after_transaction_create
+            or events.after_transaction_end
+        )
 
 
 class Loan:
