@@ -76,19 +76,30 @@ class Load:
         self.offered += count
         ids = itertools.islice(_ids, count)
         request = b"".join([b"%b%012d%b" % (self._before, id, self._after) for id in ids])
-        async for response in self._call(request):
-            refused = 0
-            for result in response.results:
-                if result.error.code == _REFUSED:
-                    refused += 1
-                elif result.HasField("error") or (
-                    self._waits and result.transaction.state != pb.STATE_COMMITTED
-                ):
-                    raise BenchmarkError(f"A start neither committed nor was refused: {result}")
-            self.accepted += len(response.results) - refused
-            if refused:
-                self.refused += refused
-                self.refusal_seconds.append((time.monotonic() - due, refused))
+        try:
+            async for response in self._call(request):
+                self._count(response, due)
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise
+            self._count_refused(count, due)
+
+    def _count(self, response: api.StartBatchResponse, due: float) -> None:
+        refused = 0
+        for result in response.results:
+            if result.error.code == _REFUSED:
+                refused += 1
+            elif result.HasField("error") or (
+                self._waits and result.transaction.state != pb.STATE_COMMITTED
+            ):
+                raise BenchmarkError(f"A start neither committed nor was refused: {result}")
+        self.accepted += len(response.results) - refused
+        if refused:
+            self._count_refused(refused, due)
+
+    def _count_refused(self, count: int, due: float) -> None:
+        self.refused += count
+        self.refusal_seconds.append((time.monotonic() - due, count))
 
 
 def connect(address: str) -> grpc.aio.Channel:

@@ -250,6 +250,8 @@ def spoiled(chance, request):
             setattr(command, field.name, chance.choice(TEXTS))
         elif field.type == field.TYPE_ENUM:
             setattr(command, field.name, chance.choice(NUMBERS))
+        elif field.type == field.TYPE_BOOL:
+            setattr(command, field.name, True)
         elif chance.random() < 0.3:
             command.ClearField(field.name)
         elif field.name != "payload":

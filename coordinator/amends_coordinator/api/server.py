@@ -100,7 +100,7 @@ class Server:
             try:
                 return await call(*admit(data, context))
             except Rejected as rejection:
-                await _abort(context, rejection)
+                _turn_down(context, rejection)
 
         async def streaming(data: bytes, context: Context) -> None:
             try:
@@ -108,7 +108,7 @@ class Server:
                     async for response in responses:
                         await context.write(response)
             except Rejected as rejection:
-                await _abort(context, rejection)
+                _turn_down(context, rejection)
 
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming, None, serialize)
@@ -129,6 +129,9 @@ def _take_trace_context(request: api.StartRequest, context: Context) -> None:
             setattr(request, key, value)
 
 
-async def _abort(context: Context, rejection: Rejected) -> None:
+def _turn_down(context: Context, rejection: Rejected) -> None:
+    """Not by `abort`, whose exception keeps the request alive until the collector next runs."""
     status = rpc_status.to_status(rich_status(rejection))
-    await context.abort(status.code, status.details, status.trailing_metadata)
+    context.set_code(status.code)
+    context.set_details(status.details)
+    context.set_trailing_metadata(status.trailing_metadata)

@@ -44,16 +44,21 @@ class Service:
     ) -> AsyncIterator[api.StartBatchResponse]:
         if len(request.starts) > MAX_BATCH_ITEMS:
             raise Rejected(Reason.INVALID_REQUEST, f"A batch has at most {MAX_BATCH_ITEMS} starts.")
-        results, waiters = BatchResults(len(request.starts)), []
+        results, waiters, refusals = BatchResults(len(request.starts)), [], {}
         try:
             for index, start in enumerate(request.starts):
                 if refusal := self._desk.shed(start):
-                    results.add(index, refusal)
+                    refusals[index] = refusal
                     continue
                 try:
                     waiters.append(self._begin_start(start, who, partial(results.add, index)))
                 except Rejected as rejection:
                     results.add(index, rejection)
+            if 0 < len(refusals) == len(request.starts):
+                # A result for each would take a flooded node more time than its real work.
+                raise Rejected(refusals[0].reason, str(refusals[0]))
+            for index, refusal in refusals.items():
+                results.add(index, refusal)
             while results.remaining:
                 yield await results.take()
         finally:

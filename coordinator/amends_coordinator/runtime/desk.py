@@ -22,8 +22,6 @@ _MAX_WAITERS = 100_000
 _LOOKUPS_PER_READ = 500
 # A held transaction that has not been saved for this long may have been taken by another node.
 _DOUBT_AFTER_MS = 1000
-# In a flood, starts are refused while a queue has this many. More would add delay, and no speed.
-_FLOOD_QUEUE = 512
 
 
 class Desk:
@@ -51,14 +49,13 @@ class Desk:
             return None
         if len(driver.holds) >= self.max_active or driver.held_bytes >= self.max_active_bytes:
             return self._refuse(_FULL)
-        if self.is_flooded and driver.writer.backlog >= _FLOOD_QUEUE:
+        # In a flood the saves are held back, and each is a command to come.
+        room = FULL_QUEUE - driver.writer.backlog if self.is_flooded else FULL_QUEUE
+        if room <= 0:
             return self._refuse(_FLOODED)
         for step in request.plan.steps:
-            if link := driver.links.get(step.participant):
-                if len(link.queue) >= FULL_QUEUE:
-                    return self._refuse(_not_keeping_up(link.name))
-                if self.is_flooded and len(link.queue) >= _FLOOD_QUEUE:
-                    return self._refuse(_FLOODED)
+            if (link := driver.links.get(step.participant)) and len(link.queue) >= room:
+                return self._refuse(_FLOODED if self.is_flooded else _not_keeping_up(link.name))
         return None
 
     def start(self, waiter: Waiter, plan: pb.Plan, traceparent: str, tracestate: str) -> None:

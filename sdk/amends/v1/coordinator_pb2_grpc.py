@@ -102,7 +102,8 @@ class CoordinatorServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def StartBatch(self, request, context):
-        """Many independent starts, each answered once, as soon as it is ready.
+        """Many independent starts, each answered once, as soon as it is ready. If
+        the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

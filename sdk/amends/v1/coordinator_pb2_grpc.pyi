@@ -48,7 +48,9 @@ class CoordinatorServiceStub:
         amends.v1.coordinator_pb2.StartBatchRequest,
         amends.v1.coordinator_pb2.StartBatchResponse,
     ]
-    """Many independent starts, each answered once, as soon as it is ready."""
+    """Many independent starts, each answered once, as soon as it is ready. If
+    the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+    """
 
     Get: grpc.UnaryUnaryMultiCallable[
         amends.v1.coordinator_pb2.GetRequest,
@@ -149,7 +151,9 @@ class CoordinatorServiceAsyncStub:
         amends.v1.coordinator_pb2.StartBatchRequest,
         amends.v1.coordinator_pb2.StartBatchResponse,
     ]
-    """Many independent starts, each answered once, as soon as it is ready."""
+    """Many independent starts, each answered once, as soon as it is ready. If
+    the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+    """
 
     Get: grpc.aio.UnaryUnaryMultiCallable[
         amends.v1.coordinator_pb2.GetRequest,
@@ -254,7 +258,9 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
         request: amends.v1.coordinator_pb2.StartBatchRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[amends.v1.coordinator_pb2.StartBatchResponse], collections.abc.AsyncIterator[amends.v1.coordinator_pb2.StartBatchResponse]]:
-        """Many independent starts, each answered once, as soon as it is ready."""
+        """Many independent starts, each answered once, as soon as it is ready. If
+        the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+        """
 
     @abc.abstractmethod
     def Get(
