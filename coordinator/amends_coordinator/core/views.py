@@ -1,8 +1,9 @@
 """A transaction as callers see it."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from amends._shared.limits import MAX_VIEW_BYTES, MIB
+from amends._shared.limits import MAX_STEPS, MAX_VIEW_BYTES, MIB
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.machine import Transaction
 from amends_coordinator.core.steps import Activity, Step
@@ -33,21 +34,19 @@ def describe(
     With `only`, it lists just those steps and no history, so that its cost is not the plan's.
     """
     state = tx.work.state
+    by_name = tx.graph.by_name
+    steps = tx.graph.steps if only is None else [by_name[name] for name in only if name in by_name]
+    # Protobuf reads a concatenation as one message, far faster than it sets fields one by one.
+    pieces = [_status(s.name, s.participant, s.action, s.kind, s.state) for s in steps]
+    pieces.append(_outline(tx.name, tx.mode, state, tx.started_ms, tx.deadline_ms, tx.finished_ms))
     message = pb.Transaction(
         id=tx.id,
         uid=tx.uid,
-        name=tx.name,
-        mode=tx.mode,
-        state=state,
-        decision=_DECISIONS[state],
         history=tx.history if only is None else None,
-        start_time=timestamp(tx.started_ms),
-        deadline_time=timestamp(tx.deadline_ms),
         version=tx.version + tx.saving,
     )
-    if tx.finished_ms:
-        message.finish_time.MergeFrom(timestamp(tx.finished_ms))
-    else:
+    message.MergeFromString(b"".join(pieces))
+    if not tx.finished_ms:
         message.stuck, message.open = tx.stuck_ms > 0, tx.open
         message.restored = tx.restored and state == pb.STATE_RUNNING
     if tx.failure:
@@ -55,23 +54,46 @@ def describe(
     if traceparent := tx.origin.traceparent:
         message.trace_id = traceparent[3:35]
 
-    by_name = tx.graph.by_name
-    steps = tx.graph.steps if only is None else [by_name[name] for name in only if name in by_name]
     details = None
-    is_default = not view.ByteSize()
-    add = message.steps.add
-    for step in steps:
-        status = add(
-            name=step.name,
-            participant=step.participant,
-            action=step.action,
-            kind=step.kind,
-            state=step.state,
-        )
-        if step.done or tx.active or not is_default:
+    is_plain = not (tx.active or view.include_graph or view.include_payloads)
+    for position, step in enumerate(steps):
+        if step.done or not is_plain:
             details = details or _Details(view)
-            details.fill(status, step, tx.active.get(step.index), tx)
+            details.fill(message.steps[position], step, tx.active.get(step.index), tx)
     return message
+
+
+@lru_cache(maxsize=256)
+def _outline(
+    name: str,
+    mode: pb.Mode.ValueType,
+    state: pb.State.ValueType,
+    started_ms: int,
+    deadline_ms: int,
+    finished_ms: int,
+) -> bytes:
+    return pb.Transaction(
+        name=name,
+        mode=mode,
+        state=state,
+        decision=_DECISIONS[state],
+        start_time=timestamp(started_ms),
+        deadline_time=timestamp(deadline_ms),
+        finish_time=timestamp(finished_ms) if finished_ms else None,
+    ).SerializeToString()
+
+
+@lru_cache(maxsize=4 * MAX_STEPS)
+def _status(
+    name: str,
+    participant: str,
+    action: str,
+    kind: pb.StepKind.ValueType,
+    state: pb.StepState.ValueType,
+) -> bytes:
+    message = pb.Transaction()
+    message.steps.add(name=name, participant=participant, action=action, kind=kind, state=state)
+    return message.SerializeToString()
 
 
 class _Details:

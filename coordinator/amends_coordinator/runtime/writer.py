@@ -20,7 +20,8 @@ from amends_coordinator.store.log import Log
 
 logger = logging.getLogger("amends")
 
-_MAX_SAVES = 1000
+# More would gain nothing, and leave the node idle while all that it holds is being written.
+_MAX_SAVES = 256
 _MAX_BYTES = 8 * MIB
 # A second write at once pays only where the first is slow, or many are waiting.
 _WORTH_A_LANE = 32

@@ -1,13 +1,14 @@
 """The log on PostgreSQL, for any number of nodes."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 from sqlalchemy.dialects.postgresql import insert
 
 from amends_coordinator.core.records import Row, Save
@@ -81,7 +82,7 @@ def _compare_and_set_sql(inserts: bool, updates: bool, has_parts: bool) -> str:
     return f"WITH {listed} SELECT count(*) FROM written"
 
 
-_encode = json.JSONEncoder(default=bytes.hex, check_circular=False, separators=(",", ":")).encode
+_encode = partial(to_json, bytes_mode="hex")
 
 
 class Postgres(Backend):
@@ -92,7 +93,8 @@ class Postgres(Backend):
     def __init__(self, url: sa.URL) -> None:
         if find_spec("psycopg") is None:
             raise LogError("PostgreSQL needs its driver: pip install 'amends[postgres]'.")
-        url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **url.query})
+        query = {**_CONNECTION_DEFAULTS, **url.query, "client_encoding": "utf8"}
+        url = url.set(drivername="postgresql+psycopg", query=query)
         self.engine = sa.create_engine(
             url, isolation_level="AUTOCOMMIT", hide_parameters=True, pool_size=10, max_overflow=4
         )
@@ -124,7 +126,7 @@ class Postgres(Backend):
                 parts += part
         versions = {row.version for row in rows}
         shape = (1 in versions, max(versions) > 1, bool(places))
-        values = [_encode(rows).encode(), b"%d" % token, _encode(places).encode(), parts]
+        values = [_encode(rows), b"%d" % token, _encode(places), parts]
         failure = self.engine.dialect.loaded_dbapi.Error
         try:
             with closing(self.engine.raw_connection()) as pooled:
