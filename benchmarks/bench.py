@@ -1,7 +1,7 @@
 """Runs rows in alternating rounds, and keeps only the deployments that they need."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
@@ -75,6 +75,12 @@ class Bench:
         return max(1, round(count * self.options.scale))
 
     def compare(self, *entrants: Entrant) -> list[Row]:
+        rows = self.alternate(entrants)
+        if self.options.profile:
+            self._profile(entrants[0])
+        return rows
+
+    def alternate(self, entrants: Sequence[Entrant]) -> list[Row]:
         """Each round runs every entrant once, and begins with the next one."""
         self.keep_only(entrant.setup for entrant in entrants)
         for entrant in entrants:
@@ -84,8 +90,6 @@ class Bench:
             for turn in range(first, first + len(entrants)):
                 index = turn % len(entrants)
                 rows[index].runs.append(self.run(entrants[index]))
-        if self.options.profile:
-            self._profile(entrants[0])
         return rows
 
     def run(self, entrant: Entrant) -> Run:

@@ -95,6 +95,8 @@ class Trial(BaseModel):
     concurrency: int
     per_second: float
     p50_ms: float
+    # The median of several rounds, among the best of the single trials.
+    is_final: bool = False
 
 
 class Results(BaseModel):

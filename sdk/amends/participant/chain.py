@@ -6,16 +6,20 @@ Each step still has a database transaction of its own, in two round trips instea
 import time
 from collections.abc import Callable
 from typing import Self
+from zlib import crc32
 
 from sqlalchemy.exc import DBAPIError
 
 from amends.participant.database import Transaction
+from amends.participant.errors import database_code
 from amends.participant.handling import Handling
 from amends.participant.job import Job
 from amends.participant.transaction import Begun, GuardedConnection
 
 # Then the connection goes back to the pool, which may wish to replace it.
 _LONGEST_SECONDS = 1.0
+# A prepared statement is missing, or is there already: as behind a pooler, such as PgBouncer.
+_PREPARED_AMISS = ("26000", "42P05")
 
 
 class Chain:
@@ -52,12 +56,15 @@ class Chain:
         return self._connection
 
     def commit(self) -> None:
-        if not (sql := self._next_claim()):
+        job = self._take_next()
+        if not (job and (sql := self._handling.first_sql(job))):
             self._transaction.commit()
             return
         try:
-            self._begun = self._connection.commit_and_begin(sql)
+            self._begun = self._connection.commit_and_begin(sql, self._prepared(sql, job))
         except DBAPIError as error:
+            if database_code(error) in _PREPARED_AMISS:
+                self._handling.database.may_prepare = False
             # Either job's statement may have failed, so the commit is in doubt. As after a lost
             # connection, the job runs again, by itself, and answers what its record says.
             self._connection.invalidate()
@@ -67,7 +74,7 @@ class Chain:
     def __exit__(self, *_: object) -> None:
         self._transaction.__exit__()
 
-    def _next_claim(self) -> str:
+    def _take_next(self) -> Job | None:
         handling = self._handling
         if (
             self._next_job is None
@@ -75,6 +82,18 @@ class Chain:
             and time.monotonic() < self._ends_at
             and handling.database.can_spare(handling.settings.workers)
         ):
-            job = self._next_job = self._take_job()
-            return handling.first_sql(job) if job else ""
-        return ""
+            self._next_job = self._take_job()
+            return self._next_job
+        return None
+
+    def _prepared(self, sql: str, job: Job) -> str:
+        """The same statement, planned once for each connection. Its first value is the key."""
+        if not self._handling.database.may_prepare:
+            return sql
+        key = f"'{job.command.key}'"
+        template = sql.replace(key, "$1", 1)
+        name = f"amends_{crc32(template.encode()):x}"
+        if name in (known := self._connection.info):
+            return f"EXECUTE {name}({key})"
+        known[name] = True
+        return f"PREPARE {name} AS {template};EXECUTE {name}({key})"

@@ -87,6 +87,8 @@ class Database:
             else type("Session", (GuardedSession, session_class), {})
         )
         self._session_options = {**options, "join_transaction_mode": "rollback_only"}
+        # psycopg drops every prepared statement at a rollback, which a shared engine sees often.
+        self.may_prepare = self.owns_engine
         self._reports_status = self.dialect.driver == "psycopg"
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.
         self._writer = threading.Lock()

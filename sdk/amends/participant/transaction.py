@@ -92,9 +92,9 @@ class GuardedConnection(Connection):
         is_idle = self.direct.pgconn.transaction_status == libpq.IDLE
         return libpq.begin(self.direct) if is_idle else ""
 
-    def commit_and_begin(self, sql: str) -> Begun:
+    def commit_and_begin(self, sql: str, sent_as: str) -> Begun:
         """Needs `is_direct_and_healthy`. The result owns the connection, which this gives up."""
-        self._next_sql = libpq.begin(self.direct) + sql
+        self._next_sql = libpq.begin(self.direct) + sent_as
         self.commit()
         begun = Begun(self.connection, sql, self._next_result)
         self.direct = self._dbapi_connection = None
