@@ -12,6 +12,7 @@ from amends_coordinator.runtime.links import Link, Surroundings
 from amends_coordinator.runtime.listener import Listener
 from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.runtime.tracing import Tracing
+from amends_coordinator.runtime.turns import pass_turn
 from amends_coordinator.runtime.waiters import Waiter, Waiters
 from amends_coordinator.runtime.writer import Write, Writer
 from amends_coordinator.store.log import Log
@@ -56,7 +57,7 @@ class Driver:
         # Called for each waiter whose transaction was lost before it saw its change saved.
         self.look_up: Callable[[Waiter], None] = lambda _: None
         self.is_sending = True
-        self._around = Surroundings(clock, tasks, tracing, listener, self.drive)
+        self._around = Surroundings(clock, tasks, tracing, listener, self.holds, self.drive)
         self._loop = asyncio.get_running_loop()
 
     def link(self, participant: str) -> Link:
@@ -101,6 +102,8 @@ class Driver:
             tx.needs_save or (tx.dirty and self._is_awaited(tx))
         ):
             self.writer.enqueue(hold)
+        if hold.followers and tx.finished_ms and (follower := pass_turn(hold)):
+            self.drive(follower, now)
 
     def make_round(self) -> None:
         """Deadlines, lazy saves and parking, for all at once: a timer each would cost more."""
@@ -147,7 +150,7 @@ class Driver:
             self.look_up(waiter)
 
     def release(self, hold: Hold) -> None:
-        hold.is_live = False
+        hold.is_live, hold.followers = False, None
         del self.holds[hold.tx.id]
         self._lively.pop(hold, None)
         self.held_bytes -= hold.size_bytes

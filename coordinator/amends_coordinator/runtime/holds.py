@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opentelemetry.trace import Span
 
 from amends_coordinator.core.machine import Transaction
+from amends_coordinator.core.steps import Activity
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -26,3 +27,5 @@ class Hold:
     timer: TimerHandle | None = None
     timer_ms: int = 0
     span: Span | None = None
+    # The steps of others that wait for it to end.
+    followers: "dict[Activity, Hold] | None" = None

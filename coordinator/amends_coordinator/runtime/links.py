@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import grpc
@@ -23,6 +23,7 @@ from amends_coordinator.runtime.holds import Hold
 from amends_coordinator.runtime.listener import Listener
 from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.runtime.tracing import Tracing, end_attempt
+from amends_coordinator.runtime.turns import line_up
 from amends_coordinator.settings import ParticipantSettings
 from amends_coordinator.store.cluster import Pause
 
@@ -45,6 +46,7 @@ class Surroundings:
     tasks: Tasks
     tracing: Tracing
     listener: Listener
+    holds: Mapping[str, Hold]
     # Called after anything happens to a transaction.
     drive: Callable[[Hold, int], None]
 
@@ -206,7 +208,9 @@ class Link:
                 for index, response in replies:
                     if job := waiting.pop(index, None):
                         hold, attempt = job
-                        self._landed(attempt, response, spans.pop(index, None), now)
+                        outcome = self._landed(attempt, response, spans.pop(index, None), now)
+                        if outcome == "retry_later":
+                            line_up(around.holds, hold, attempt.activity, response.retry_later)
                         answers.answer(attempt, response, now)
                         around.drive(hold, now)
                 if self.queue:
@@ -226,11 +230,13 @@ class Link:
 
     def _landed(
         self, attempt: Attempt, response: answers.Response, span: Span | None, now: int
-    ) -> None:
+    ) -> str:
         self.in_flight -= 1
-        self._around.listener.attempt_ended(attempt, response.WhichOneof("outcome") or "error", now)
+        outcome = response.WhichOneof("outcome") or "error"
+        self._around.listener.attempt_ended(attempt, outcome, now)
         if span:
             end_attempt(span, response)
+        return outcome
 
     def _fail(
         self,

@@ -14,7 +14,7 @@ from amends._shared.codec import decode
 from amends._shared.text import one_line, suggest
 from amends.participant import locks
 from amends.participant.errors import CommandError
-from amends.participant.outcomes import Refuse, RetryLater, check_duration
+from amends.participant.outcomes import LockTaken, Refuse, check_duration
 from amends.participant.record import Phase, Record, may_give_up_on_lock
 from amends.v1.participant_pb2 import ExecuteRequest
 from amends.v1.transaction_pb2 import Payload
@@ -150,7 +150,8 @@ class BaseContext:
             raise CommandError(
                 "bad_lock", "Call ctx.lock outside begin_nested(), which could roll the lock back."
             )
-        if locks.take(loan.connection(), name, command.key, command.transaction_id):
+        holder = locks.take(loan.connection(), name, command.key, command.transaction_id)
+        if holder is None:
             self._locks += (name,)
             return
         reason = f"{one_line(name)} is locked by another transaction."
@@ -160,7 +161,7 @@ class BaseContext:
             raise Refuse(reason, code="locked")
         shortest, longest = _LOCK_POLL_SECONDS
         delay = min(max(waited / 2, shortest), longest) * random.uniform(0.5, 1)
-        raise RetryLater(reason, delay=timedelta(seconds=min(delay, left) if left > 0 else delay))
+        raise LockTaken(reason, timedelta(seconds=min(delay, left) if left > 0 else delay), holder)
 
 
 class Context(BaseContext):

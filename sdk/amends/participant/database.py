@@ -227,8 +227,9 @@ def _create_engine(given: str | URL, pool_size: int) -> Engine | AsyncEngine:
     try:
         engine = create_engine(
             url,
-            pool_size=pool_size,
-            max_overflow=_SPARE_CONNECTIONS,
+            # An overflow would be closed and opened again whenever the load wavers.
+            pool_size=pool_size + _SPARE_CONNECTIONS,
+            max_overflow=0,
             pool_use_lifo=True,
             hide_parameters=True,
             connect_args={"timeout": _SQLITE_BUSY_SECONDS} if is_sqlite else {},

@@ -82,14 +82,12 @@ class ExternalRunner:
             call = Call(job, handling.action_of(job), record, None)
             if call.handler is None:
                 record, response = call.outcome(None)
-                slot.write(record)
-                scope.commit()
+                slot.commit(record, scope)
                 return response
             # The wait for a connection or for the key may have used up much of the lease.
             if (fresh_ms := self._leases.until_ms()) - until_ms > 100:
                 until_ms = fresh_ms
-            slot.write(records.leased(record, attempt, until_ms))
-            scope.commit()
+            slot.commit(records.leased(record, attempt, until_ms), scope)
         return call
 
     def _end(
@@ -105,18 +103,18 @@ class ExternalRunner:
             if found is None or ending is Ending.DISCARD:
                 return ending, found
             if ending is Ending.UNDO_AGAIN:
-                slot.write(records.reopened(found))
+                record = records.reopened(found)
             elif outcome is None:
-                slot.write(records.interrupted(found))
+                record = records.interrupted(found)
             else:
                 # An undo that is repeated for a late attempt has made its local writes already.
                 if outcome[0].state in _SUCCEEDED and not found.undone:
                     with Loan(database, connection) as loan:
                         call.context._write_on_done(loan)
                         loan.finish()
-                slot.write(outcome[0])
-            scope.commit()
-        return ending, slot.record
+                record = outcome[0]
+            slot.commit(record, scope)
+        return ending, record
 
     def _undo_again(self, late: Job) -> None:
         """The coordinator has had its answer, so no command will come for this."""

@@ -22,7 +22,7 @@ from amends.participant.errors import CommandError
 from amends.participant.tables import locks
 
 _THIS_LOCK = locks.c.name == bindparam("this_name")
-_OWNER = select(locks.c.uid).where(_THIS_LOCK).with_for_update()
+_OWNER = select(locks.c.uid, locks.c.transaction_id).where(_THIS_LOCK).with_for_update()
 _DROP_HOLDER = locks.update().where(_THIS_LOCK).values(holders=locks.c.holders - 1)
 _DELETE_UNHELD = locks.delete().where(_THIS_LOCK, locks.c.holders <= 0)
 
@@ -51,12 +51,13 @@ def check_name(name: object) -> None:
         )
 
 
-def take(connection: Connection, name: str, key: str, transaction_id: str) -> bool:
-    """Add the step as a holder, unless another transaction has the lock."""
+def take(connection: Connection, name: str, key: str, transaction_id: str) -> str | None:
+    """Add the step as a holder; or else give the id of the transaction that has the lock."""
     uid = key.rpartition(".")[0] or key
     values = {"name": name, "uid": uid, "transaction_id": one_line(transaction_id, MAX_ID_CHARS)}
     connection.execute(_upsert(connection.dialect.name), {**values, "holders": 1, "this_uid": uid})
-    return bool(connection.scalar(_OWNER, {"this_name": name}) == uid)
+    owner = connection.execute(_OWNER, {"this_name": name}).one()
+    return None if owner.uid == uid else str(owner.transaction_id)
 
 
 def release(connection: Connection, names: Iterable[str]) -> None:

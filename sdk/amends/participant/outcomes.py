@@ -72,6 +72,12 @@ class RetryLater(Exception):
         self.delay = delay
 
 
+class LockTaken(RetryLater):
+    def __init__(self, reason: str, delay: timedelta, holder: str) -> None:
+        super().__init__(reason, delay=delay)
+        self.holder = holder
+
+
 def check_duration(name: str, value: object) -> None:
     if not (isinstance(value, timedelta) and timedelta(0) <= value <= _LONGEST):
         raise CommandError("bad_duration", f"{name}= takes a timedelta of zero to 100 years.")

@@ -15,7 +15,7 @@ from amends.participant.errors import CommandError, Crash, describe, stack
 from amends.participant.external import ExternalRunner
 from amends.participant.handling import QUICK_SECONDS, Handling
 from amends.participant.job import Job
-from amends.participant.outcomes import RetryLater
+from amends.participant.outcomes import LockTaken, RetryLater
 from amends.participant.replies import Response, respond
 from amends.participant.transaction import Savepoint
 from amends.participant.transactional import run_transactional
@@ -84,6 +84,8 @@ class Runner:
             later = pb.RetryLater(reason=one_line(error.reason))
             if error.delay is not None:
                 later.delay.FromTimedelta(error.delay)
+            if isinstance(error, LockTaken):
+                later.behind = error.holder
             return respond(job.phase, retry_later=later)
         if isinstance(error, Crash):
             return respond(job.phase, error=pb.Error(code="crashed", message="A simulated crash."))

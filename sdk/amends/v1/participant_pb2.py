@@ -17,7 +17,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61mends/v1/participant.proto\x12\tamends.v1\x1a\x1b\x61mends/v1/transaction.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x02\n\x07\x43ommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x16\n\x0etransaction_id\x18\x02 \x01(\t\x12\x13\n\x0bparticipant\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\t\x12!\n\x04kind\x18\x05 \x01(\x0e\x32\x13.amends.v1.StepKind\x12\x0e\n\x06\x61\x63tion\x18\x06 \x01(\t\x12\x1d\n\x04mode\x18\x07 \x01(\x0e\x32\x0f.amends.v1.Mode\x12#\n\x07payload\x18\x08 \x01(\x0b\x32\x12.amends.v1.Payload\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x12\n\ntracestate\x18\n \x01(\t\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x06waited\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tcontinues\x18\r \x01(\x08\"h\n\x04\x44one\x12\"\n\x06output\x18\x01 \x01(\x0b\x32\x12.amends.v1.Payload\x12\r\n\x05label\x18\x02 \x01(\t\x12\x15\n\rwants_confirm\x18\x03 \x01(\x08\x12\x16\n\x0eoutput_dropped\x18\x04 \x01(\x08\"\'\n\x07Refused\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"_\n\x07Pending\x12$\n\x08progress\x18\x01 \x01(\x0b\x32\x12.amends.v1.Payload\x12.\n\x0b\x63heck_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"F\n\nRetryLater\x12(\n\x05\x64\x65lay\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06reason\x18\x02 \x01(\t\"9\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tpermanent\x18\x03 \x01(\x08\"\x1a\n\x08\x43onflict\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x0b\n\tConfirmed\"\x08\n\x06Undone\"\x0f\n\rNothingToUndo\"\xc8\x01\n\x0e\x45xecuteRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\x12\x35\n\x06inputs\x18\x02 \x03(\x0b\x32%.amends.v1.ExecuteRequest.InputsEntry\x12\x17\n\x0f\x61\x62ort_requested\x18\x03 \x01(\x08\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.amends.v1.Payload:\x02\x38\x01\"\xdc\x01\n\x0f\x45xecuteResponse\x12\x1f\n\x04\x64one\x18\x01 \x01(\x0b\x32\x0f.amends.v1.DoneH\x00\x12%\n\x07refused\x18\x02 \x01(\x0b\x32\x12.amends.v1.RefusedH\x00\x12%\n\x07pending\x18\x03 \x01(\x0b\x32\x12.amends.v1.PendingH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x42\t\n\x07outcome\"5\n\x0e\x43onfirmRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\"\xc1\x01\n\x0f\x43onfirmResponse\x12)\n\tconfirmed\x18\x01 \x01(\x0b\x32\x14.amends.v1.ConfirmedH\x00\x12\'\n\x08\x63onflict\x18\x02 \x01(\x0b\x32\x13.amends.v1.ConflictH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x42\t\n\x07outcome\"8\n\x11\x43ompensateRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\"\x98\x02\n\x12\x43ompensateResponse\x12#\n\x06undone\x18\x01 \x01(\x0b\x32\x11.amends.v1.UndoneH\x00\x12\x33\n\x0fnothing_to_undo\x18\x02 \x01(\x0b\x32\x18.amends.v1.NothingToUndoH\x00\x12#\n\x08too_late\x18\x03 \x01(\x0b\x32\x0f.amends.v1.DoneH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x12\'\n\x08\x63onflict\x18\x06 \x01(\x0b\x32\x13.amends.v1.ConflictH\x00\x42\t\n\x07outcome\"\xa9\x01\n\x0c\x42\x61tchCommand\x12,\n\x07\x65xecute\x18\x01 \x01(\x0b\x32\x19.amends.v1.ExecuteRequestH\x00\x12,\n\x07\x63onfirm\x18\x02 \x01(\x0b\x32\x19.amends.v1.ConfirmRequestH\x00\x12\x32\n\ncompensate\x18\x03 \x01(\x0b\x32\x1c.amends.v1.CompensateRequestH\x00\x42\t\n\x07request\"9\n\x0c\x42\x61tchRequest\x12)\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x17.amends.v1.BatchCommand\"\xba\x01\n\nBatchReply\x12\r\n\x05index\x18\x01 \x01(\r\x12-\n\x07\x65xecute\x18\x02 \x01(\x0b\x32\x1a.amends.v1.ExecuteResponseH\x00\x12-\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x1a.amends.v1.ConfirmResponseH\x00\x12\x33\n\ncompensate\x18\x04 \x01(\x0b\x32\x1d.amends.v1.CompensateResponseH\x00\x42\n\n\x08response\"7\n\rBatchResponse\x12&\n\x07replies\x18\x01 \x03(\x0b\x32\x15.amends.v1.BatchReply\":\n\rStreamRequest\x12)\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x17.amends.v1.BatchCommand\"8\n\x0eStreamResponse\x12&\n\x07replies\x18\x01 \x03(\x0b\x32\x15.amends.v1.BatchReply\"2\n\rForgetRequest\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t\"\x10\n\x0e\x46orgetResponse2\xa3\x03\n\x12ParticipantService\x12@\n\x07\x45xecute\x12\x19.amends.v1.ExecuteRequest\x1a\x1a.amends.v1.ExecuteResponse\x12@\n\x07\x43onfirm\x12\x19.amends.v1.ConfirmRequest\x1a\x1a.amends.v1.ConfirmResponse\x12I\n\nCompensate\x12\x1c.amends.v1.CompensateRequest\x1a\x1d.amends.v1.CompensateResponse\x12<\n\x05\x42\x61tch\x12\x17.amends.v1.BatchRequest\x1a\x18.amends.v1.BatchResponse0\x01\x12\x41\n\x06Stream\x12\x18.amends.v1.StreamRequest\x1a\x19.amends.v1.StreamResponse(\x01\x30\x01\x12=\n\x06\x46orget\x12\x18.amends.v1.ForgetRequest\x1a\x19.amends.v1.ForgetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61mends/v1/participant.proto\x12\tamends.v1\x1a\x1b\x61mends/v1/transaction.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe0\x02\n\x07\x43ommand\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x16\n\x0etransaction_id\x18\x02 \x01(\t\x12\x13\n\x0bparticipant\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\t\x12!\n\x04kind\x18\x05 \x01(\x0e\x32\x13.amends.v1.StepKind\x12\x0e\n\x06\x61\x63tion\x18\x06 \x01(\t\x12\x1d\n\x04mode\x18\x07 \x01(\x0e\x32\x0f.amends.v1.Mode\x12#\n\x07payload\x18\x08 \x01(\x0b\x32\x12.amends.v1.Payload\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12\x12\n\ntracestate\x18\n \x01(\t\x12/\n\x0b\x65xpire_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x06waited\x18\x0c \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tcontinues\x18\r \x01(\x08\"h\n\x04\x44one\x12\"\n\x06output\x18\x01 \x01(\x0b\x32\x12.amends.v1.Payload\x12\r\n\x05label\x18\x02 \x01(\t\x12\x15\n\rwants_confirm\x18\x03 \x01(\x08\x12\x16\n\x0eoutput_dropped\x18\x04 \x01(\x08\"\'\n\x07Refused\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"_\n\x07Pending\x12$\n\x08progress\x18\x01 \x01(\x0b\x32\x12.amends.v1.Payload\x12.\n\x0b\x63heck_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"V\n\nRetryLater\x12(\n\x05\x64\x65lay\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65hind\x18\x03 \x01(\t\"9\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tpermanent\x18\x03 \x01(\x08\"\x1a\n\x08\x43onflict\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x0b\n\tConfirmed\"\x08\n\x06Undone\"\x0f\n\rNothingToUndo\"\xc8\x01\n\x0e\x45xecuteRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\x12\x35\n\x06inputs\x18\x02 \x03(\x0b\x32%.amends.v1.ExecuteRequest.InputsEntry\x12\x17\n\x0f\x61\x62ort_requested\x18\x03 \x01(\x08\x1a\x41\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.amends.v1.Payload:\x02\x38\x01\"\xdc\x01\n\x0f\x45xecuteResponse\x12\x1f\n\x04\x64one\x18\x01 \x01(\x0b\x32\x0f.amends.v1.DoneH\x00\x12%\n\x07refused\x18\x02 \x01(\x0b\x32\x12.amends.v1.RefusedH\x00\x12%\n\x07pending\x18\x03 \x01(\x0b\x32\x12.amends.v1.PendingH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x42\t\n\x07outcome\"5\n\x0e\x43onfirmRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\"\xc1\x01\n\x0f\x43onfirmResponse\x12)\n\tconfirmed\x18\x01 \x01(\x0b\x32\x14.amends.v1.ConfirmedH\x00\x12\'\n\x08\x63onflict\x18\x02 \x01(\x0b\x32\x13.amends.v1.ConflictH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x42\t\n\x07outcome\"8\n\x11\x43ompensateRequest\x12#\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x12.amends.v1.Command\"\x98\x02\n\x12\x43ompensateResponse\x12#\n\x06undone\x18\x01 \x01(\x0b\x32\x11.amends.v1.UndoneH\x00\x12\x33\n\x0fnothing_to_undo\x18\x02 \x01(\x0b\x32\x18.amends.v1.NothingToUndoH\x00\x12#\n\x08too_late\x18\x03 \x01(\x0b\x32\x0f.amends.v1.DoneH\x00\x12,\n\x0bretry_later\x18\x04 \x01(\x0b\x32\x15.amends.v1.RetryLaterH\x00\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x10.amends.v1.ErrorH\x00\x12\'\n\x08\x63onflict\x18\x06 \x01(\x0b\x32\x13.amends.v1.ConflictH\x00\x42\t\n\x07outcome\"\xa9\x01\n\x0c\x42\x61tchCommand\x12,\n\x07\x65xecute\x18\x01 \x01(\x0b\x32\x19.amends.v1.ExecuteRequestH\x00\x12,\n\x07\x63onfirm\x18\x02 \x01(\x0b\x32\x19.amends.v1.ConfirmRequestH\x00\x12\x32\n\ncompensate\x18\x03 \x01(\x0b\x32\x1c.amends.v1.CompensateRequestH\x00\x42\t\n\x07request\"9\n\x0c\x42\x61tchRequest\x12)\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x17.amends.v1.BatchCommand\"\xba\x01\n\nBatchReply\x12\r\n\x05index\x18\x01 \x01(\r\x12-\n\x07\x65xecute\x18\x02 \x01(\x0b\x32\x1a.amends.v1.ExecuteResponseH\x00\x12-\n\x07\x63onfirm\x18\x03 \x01(\x0b\x32\x1a.amends.v1.ConfirmResponseH\x00\x12\x33\n\ncompensate\x18\x04 \x01(\x0b\x32\x1d.amends.v1.CompensateResponseH\x00\x42\n\n\x08response\"7\n\rBatchResponse\x12&\n\x07replies\x18\x01 \x03(\x0b\x32\x15.amends.v1.BatchReply\":\n\rStreamRequest\x12)\n\x08\x63ommands\x18\x01 \x03(\x0b\x32\x17.amends.v1.BatchCommand\"8\n\x0eStreamResponse\x12&\n\x07replies\x18\x01 \x03(\x0b\x32\x15.amends.v1.BatchReply\"2\n\rForgetRequest\x12\x13\n\x0bparticipant\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\t\"\x10\n\x0e\x46orgetResponse2\xa3\x03\n\x12ParticipantService\x12@\n\x07\x45xecute\x12\x19.amends.v1.ExecuteRequest\x1a\x1a.amends.v1.ExecuteResponse\x12@\n\x07\x43onfirm\x12\x19.amends.v1.ConfirmRequest\x1a\x1a.amends.v1.ConfirmResponse\x12I\n\nCompensate\x12\x1c.amends.v1.CompensateRequest\x1a\x1d.amends.v1.CompensateResponse\x12<\n\x05\x42\x61tch\x12\x17.amends.v1.BatchRequest\x1a\x18.amends.v1.BatchResponse0\x01\x12\x41\n\x06Stream\x12\x18.amends.v1.StreamRequest\x1a\x19.amends.v1.StreamResponse(\x01\x30\x01\x12=\n\x06\x46orget\x12\x18.amends.v1.ForgetRequest\x1a\x19.amends.v1.ForgetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,47 +35,47 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PENDING']._serialized_start=638
   _globals['_PENDING']._serialized_end=733
   _globals['_RETRYLATER']._serialized_start=735
-  _globals['_RETRYLATER']._serialized_end=805
-  _globals['_ERROR']._serialized_start=807
-  _globals['_ERROR']._serialized_end=864
-  _globals['_CONFLICT']._serialized_start=866
-  _globals['_CONFLICT']._serialized_end=892
-  _globals['_CONFIRMED']._serialized_start=894
-  _globals['_CONFIRMED']._serialized_end=905
-  _globals['_UNDONE']._serialized_start=907
-  _globals['_UNDONE']._serialized_end=915
-  _globals['_NOTHINGTOUNDO']._serialized_start=917
-  _globals['_NOTHINGTOUNDO']._serialized_end=932
-  _globals['_EXECUTEREQUEST']._serialized_start=935
-  _globals['_EXECUTEREQUEST']._serialized_end=1135
-  _globals['_EXECUTEREQUEST_INPUTSENTRY']._serialized_start=1070
-  _globals['_EXECUTEREQUEST_INPUTSENTRY']._serialized_end=1135
-  _globals['_EXECUTERESPONSE']._serialized_start=1138
-  _globals['_EXECUTERESPONSE']._serialized_end=1358
-  _globals['_CONFIRMREQUEST']._serialized_start=1360
-  _globals['_CONFIRMREQUEST']._serialized_end=1413
-  _globals['_CONFIRMRESPONSE']._serialized_start=1416
-  _globals['_CONFIRMRESPONSE']._serialized_end=1609
-  _globals['_COMPENSATEREQUEST']._serialized_start=1611
-  _globals['_COMPENSATEREQUEST']._serialized_end=1667
-  _globals['_COMPENSATERESPONSE']._serialized_start=1670
-  _globals['_COMPENSATERESPONSE']._serialized_end=1950
-  _globals['_BATCHCOMMAND']._serialized_start=1953
-  _globals['_BATCHCOMMAND']._serialized_end=2122
-  _globals['_BATCHREQUEST']._serialized_start=2124
-  _globals['_BATCHREQUEST']._serialized_end=2181
-  _globals['_BATCHREPLY']._serialized_start=2184
-  _globals['_BATCHREPLY']._serialized_end=2370
-  _globals['_BATCHRESPONSE']._serialized_start=2372
-  _globals['_BATCHRESPONSE']._serialized_end=2427
-  _globals['_STREAMREQUEST']._serialized_start=2429
-  _globals['_STREAMREQUEST']._serialized_end=2487
-  _globals['_STREAMRESPONSE']._serialized_start=2489
-  _globals['_STREAMRESPONSE']._serialized_end=2545
-  _globals['_FORGETREQUEST']._serialized_start=2547
-  _globals['_FORGETREQUEST']._serialized_end=2597
-  _globals['_FORGETRESPONSE']._serialized_start=2599
-  _globals['_FORGETRESPONSE']._serialized_end=2615
-  _globals['_PARTICIPANTSERVICE']._serialized_start=2618
-  _globals['_PARTICIPANTSERVICE']._serialized_end=3037
+  _globals['_RETRYLATER']._serialized_end=821
+  _globals['_ERROR']._serialized_start=823
+  _globals['_ERROR']._serialized_end=880
+  _globals['_CONFLICT']._serialized_start=882
+  _globals['_CONFLICT']._serialized_end=908
+  _globals['_CONFIRMED']._serialized_start=910
+  _globals['_CONFIRMED']._serialized_end=921
+  _globals['_UNDONE']._serialized_start=923
+  _globals['_UNDONE']._serialized_end=931
+  _globals['_NOTHINGTOUNDO']._serialized_start=933
+  _globals['_NOTHINGTOUNDO']._serialized_end=948
+  _globals['_EXECUTEREQUEST']._serialized_start=951
+  _globals['_EXECUTEREQUEST']._serialized_end=1151
+  _globals['_EXECUTEREQUEST_INPUTSENTRY']._serialized_start=1086
+  _globals['_EXECUTEREQUEST_INPUTSENTRY']._serialized_end=1151
+  _globals['_EXECUTERESPONSE']._serialized_start=1154
+  _globals['_EXECUTERESPONSE']._serialized_end=1374
+  _globals['_CONFIRMREQUEST']._serialized_start=1376
+  _globals['_CONFIRMREQUEST']._serialized_end=1429
+  _globals['_CONFIRMRESPONSE']._serialized_start=1432
+  _globals['_CONFIRMRESPONSE']._serialized_end=1625
+  _globals['_COMPENSATEREQUEST']._serialized_start=1627
+  _globals['_COMPENSATEREQUEST']._serialized_end=1683
+  _globals['_COMPENSATERESPONSE']._serialized_start=1686
+  _globals['_COMPENSATERESPONSE']._serialized_end=1966
+  _globals['_BATCHCOMMAND']._serialized_start=1969
+  _globals['_BATCHCOMMAND']._serialized_end=2138
+  _globals['_BATCHREQUEST']._serialized_start=2140
+  _globals['_BATCHREQUEST']._serialized_end=2197
+  _globals['_BATCHREPLY']._serialized_start=2200
+  _globals['_BATCHREPLY']._serialized_end=2386
+  _globals['_BATCHRESPONSE']._serialized_start=2388
+  _globals['_BATCHRESPONSE']._serialized_end=2443
+  _globals['_STREAMREQUEST']._serialized_start=2445
+  _globals['_STREAMREQUEST']._serialized_end=2503
+  _globals['_STREAMRESPONSE']._serialized_start=2505
+  _globals['_STREAMRESPONSE']._serialized_end=2561
+  _globals['_FORGETREQUEST']._serialized_start=2563
+  _globals['_FORGETREQUEST']._serialized_end=2613
+  _globals['_FORGETRESPONSE']._serialized_start=2615
+  _globals['_FORGETRESPONSE']._serialized_end=2631
+  _globals['_PARTICIPANTSERVICE']._serialized_start=2634
+  _globals['_PARTICIPANTSERVICE']._serialized_end=3053
 # @@protoc_insertion_point(module_scope)

@@ -222,7 +222,13 @@ class RetryLater(google.protobuf.message.Message):
 
     DELAY_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    BEHIND_FIELD_NUMBER: builtins.int
     reason: builtins.str
+    behind: builtins.str
+    """Optional. The transaction_id of the one that is in the way, as by holding a
+    lock. A node that runs both sends the command again when that one ends, and
+    otherwise after the delay or 250 ms, whichever is longer.
+    """
     @property
     def delay(self) -> google.protobuf.duration_pb2.Duration:
         """Left unset, the coordinator backs off by itself."""
@@ -232,9 +238,10 @@ class RetryLater(google.protobuf.message.Message):
         *,
         delay: google.protobuf.duration_pb2.Duration | None = ...,
         reason: builtins.str = ...,
+        behind: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delay", b"delay"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delay", b"delay", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["behind", b"behind", "delay", b"delay", "reason", b"reason"]) -> None: ...
 
 global___RetryLater = RetryLater
 
