@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import grpc
@@ -10,7 +11,8 @@ import pytest
 
 from amends.v1 import coordinator_pb2 as api
 from amends_coordinator.api.access import ANYONE
-from amends_coordinator.runtime import floods
+from amends_coordinator.core.errors import Reason, Rejected
+from amends_coordinator.runtime import desk, floods
 from tests.cluster.in_process import idle_node, start_request, until
 
 REFUSED = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
@@ -22,13 +24,17 @@ def cpu(monkeypatch):
     cpu = SimpleNamespace(step=1, monotonic=time.monotonic)
     cpu.process_time = cpu.thread_time = itertools.accumulate(iter(lambda: cpu.step, None)).__next__
     monkeypatch.setattr(floods, "time", cpu)
+    monkeypatch.setattr(desk, "FULL_QUEUE", 512)
     return cpu
 
 
 async def start_many(service, prefix):
-    """The codes of 250 starts in one call."""
+    """The codes of 250 starts in one call; or for each, why the whole call was refused."""
     request = api.StartBatchRequest(starts=[start_request(f"{prefix}-{n}") for n in range(250)])
-    responses = [response async for response in service.start_batch(request, ANYONE)]
+    try:
+        responses = [response async for response in service.start_batch(request, ANYONE)]
+    except Rejected as rejection:
+        return [rejection.reason] * 250
     return [result.error.code for response in responses for result in response.results]
 
 
@@ -53,7 +59,7 @@ def test_a_busy_node_refuses_the_surplus_and_saves_the_rest(tmp_path, cpu, monke
 
             cpu.step = 0
             assert await watching
-            assert sorted(await offering) == [0] * 512 + [REFUSED] * 488
+            assert Counter(await offering) == {0: 512, REFUSED: 238, Reason.OVERLOADED: 250}
             assert not await floods.let_callers_in(node.driver, node.desk)
             assert await offer_a_thousand(service) == [0] * 1000
 

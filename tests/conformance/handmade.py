@@ -79,6 +79,21 @@ class Wallet(participant_pb2_grpc.ParticipantServiceServicer):
             index = position if "wrong indexes" in self.flaws else index
             yield pb.BatchResponse(replies=[pb.BatchReply(index=index, **{phase: response})])
 
+    def Stream(self, requests, context):
+        if "unary only" in self.flaws:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "")
+        if "open stream" not in self.flaws:
+            self._authenticate(context)
+        indexes = count()
+        for request in requests:
+            indexes = count() if "counts afresh" in self.flaws else indexes
+            response = pb.StreamResponse()
+            for command in request.commands:
+                phase = command.WhichOneof("request")
+                answer = self._handle(phase, getattr(command, phase))
+                response.replies.add(index=next(indexes), **{phase: answer})
+            yield response
+
     def Forget(self, request, context):
         if "unary only" in self.flaws:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "")

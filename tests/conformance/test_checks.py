@@ -63,6 +63,7 @@ def test_missing_samples_and_optional_rpcs_are_skipped_with_the_reason():
         "Give --pending-payload.",
         "Give --token-file, if the participant has a token.",
         "Batch is optional, and the participant does not implement it.",
+        "Stream is optional, and the participant does not implement it.",
         "Forget is optional, and the participant does not implement it.",
     }
 
@@ -90,6 +91,8 @@ SEEN_IN_ANSWERS = [
     ("stores every refusal", Role.ON_ABORT, "stored: a step that cannot be refused succeeds later"),
     ("wrong indexes", Role.SAGA, "Batch: each command is handled as if alone"),
     ("short batch", Role.SAGA, "Batch: 256 commands get one reply each"),
+    ("counts afresh", Role.SAGA, "Stream: one batch follows another"),
+    ("open stream", Role.RETRIABLE, "token: every RPC needs it"),
     ("forgets by prefix", Role.SAGA, "Forget: only the named keys go"),
     ("open batch", Role.RETRIABLE, "token: every RPC needs it"),
 ]

@@ -103,7 +103,7 @@ def add_async(wallet):
     return lambda: sum(effects)
 
 
-def assert_conforms(address, observe):
+def assert_conforms(address, observe, skipped=()):
     subject = Subject(
         address=address,
         participant="wallet",
@@ -118,7 +118,8 @@ def assert_conforms(address, observe):
         token="secret",
     )
     results = list(check_participant(subject))
-    assert [result for result in results if result.status is not Status.PASSED] == []
+    others = [(r.name, r.status) for r in results if r.status is not Status.PASSED]
+    assert others == [(name, Status.SKIPPED) for name in skipped]
     assert {result.role for result in results} == set(Role)
 
 
@@ -149,7 +150,8 @@ def test_async_handlers_on_an_aio_server_pass_too(tmp_path):
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         try:
-            await asyncio.to_thread(assert_conforms, f"127.0.0.1:{port}", observe)
+            skipped = ["Stream: one batch follows another"]
+            await asyncio.to_thread(assert_conforms, f"127.0.0.1:{port}", observe, skipped)
         finally:
             await server.stop(None)
 

@@ -77,7 +77,8 @@ def test_the_go_participant_conforms_with_only_the_unary_rpcs(go_program, wallet
     assert [check for check in report["checks"] if check["status"] == "failed"] == []
     assert (result.exit_code, report["ok"]) == (0, True)
     skipped = {check["name"] for check in report["checks"] if check["status"] == "skipped"}
-    assert {name.split(":")[0] for name in skipped} == {"pending", "Batch", "Forget", "token"}
+    topics = {name.split(":")[0] for name in skipped}
+    assert topics == {"pending", "Batch", "Stream", "Forget", "token"}
 
 
 def participant_spans(collector, transaction, expected):

@@ -41,6 +41,8 @@ HARMLESS = {
 }
 FATAL = {
     "rollback": lambda session: session.rollback(),
+    "rollback if begun": lambda session: session.in_transaction() and session.rollback(),
+    "session invalidate": lambda session: session.invalidate(),
     "invalidate": lambda session: session.connection().invalidate(),
     "connection rollback": lambda session: session.connection().rollback(),
     "transaction commit": lambda session: session.connection().get_transaction().commit(),
@@ -49,10 +51,18 @@ FATAL = {
 }
 
 
-def meddling_action(rig):
+def write_as_text(session, what):
+    session.execute(text("INSERT INTO effects (what) VALUES (:what)"), {"what": what})
+
+
+# Plain SQL takes a way of its own through the session.
+either_way = pytest.mark.parametrize("first_write", [write, write_as_text])
+
+
+def meddling_action(rig, first_write):
     @rig.bank.transactional("pay")
     def pay(ctx, order):
-        write(ctx.session, "before")
+        first_write(ctx.session, "before")
         with suppress(Exception):
             {**HARMLESS, **FATAL}[order["how"]](ctx.session)
         with suppress(Exception):
@@ -61,8 +71,11 @@ def meddling_action(rig):
             raise Refuse
 
 
-def test_a_handler_that_commits_or_closes_still_commits_with_its_record_or_not_at_all(any_rig):
-    meddling_action(any_rig)
+@either_way
+def test_a_handler_that_commits_or_closes_still_commits_with_its_record_or_not_at_all(
+    any_rig, first_write
+):
+    meddling_action(any_rig, first_write)
     for how in HARMLESS:
         any_rig.storage.emptied()
         refusing = execute("a.0", payload={"how": how, "refuse": True}, kind=PIVOT)
@@ -71,12 +84,33 @@ def test_a_handler_that_commits_or_closes_still_commits_with_its_record_or_not_a
         assert (any_rig.says(passing), any_rig.effects()) == ("done", ["before", "after"]), how
 
 
-def test_a_handler_that_ends_its_transaction_fails_with_no_effect(any_rig):
-    meddling_action(any_rig)
+@either_way
+def test_a_handler_that_ends_its_transaction_fails_with_no_effect(any_rig, first_write):
+    meddling_action(any_rig, first_write)
     for how in FATAL:
         assert any_rig.says(execute(payload={"how": how}, kind=PIVOT)) == "error", how
         assert any_rig.effects() == any_rig.states() == [], how
     assert any_rig.storage.open_transactions() == 0
+
+
+@only("sqlite")
+def test_plain_sql_sees_the_session_s_objects_and_reaches_its_listeners(rig):
+    @rig.bank.transactional("pay", read_only=True)
+    def pay(ctx):
+        ctx.session.rollback()
+        write_as_text(ctx.session, "first")
+        ctx.session.add(Effect(what="second"))
+        ctx.session.flush()
+        write_as_text(ctx.session, "third")
+
+    def note(session, transaction, connection):
+        write(connection, "begun")
+
+    assert rig.says(execute("a.0")) == "done"
+    event.listen(Session, "after_begin", note)
+    rig.callback(event.remove, Session, "after_begin", note)
+    assert rig.says(execute("b.0")) == "done"
+    assert rig.effects() == ["first", "second", "third", "begun", "first", "second", "third"]
 
 
 def add_duplicate(session):

@@ -6,7 +6,8 @@ import gc
 import pytest
 
 from amends.participant import libpq
-from amends.participant.transaction import GuardedConnection, GuardedSession
+from amends.participant.sessions import GuardedSession
+from amends.participant.transaction import GuardedConnection
 from tests.participant.rig import compensate, execute, only, outcome
 
 

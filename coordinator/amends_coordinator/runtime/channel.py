@@ -14,7 +14,7 @@ from amends._shared.security import bearer
 from amends.v1 import participant_pb2 as wire
 from amends.v1.participant_pb2_grpc import ParticipantServiceStub
 from amends_coordinator.core.answers import Response
-from amends_coordinator.runtime.streams import Streams
+from amends_coordinator.runtime.streams import Streams, Unsent
 from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.settings import ParticipantSettings
 
@@ -73,10 +73,9 @@ class Channel:
                 async with aclosing(stream.exchange(request, seconds)) as messages:
                     async for replies in messages:
                         yield _responses(replies, kinds)
-            except grpc.aio.AioRpcError as failure:
-                if failure.code() != grpc.StatusCode.UNIMPLEMENTED:
-                    raise
+            except Unsent:
                 self._streams.doubt()
+                seconds -= time.monotonic() - began
             else:
                 self._streams.note_answered(began)
                 return

@@ -27,6 +27,10 @@ _PROBE_AGAIN_SECONDS = 60.0
 _ENDED = (grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.InvalidStateError)
 
 
+class Unsent(Exception):
+    """The batch did not get through, and a call of its own will fare better or tell why."""
+
+
 class Stream:
     def __init__(self, call: Any, seconds: float) -> None:
         self.call = call
@@ -45,13 +49,19 @@ class Stream:
         self._sent += len(unanswered)
         timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
         try:
-            # Reading tells why the call has ended.
-            with suppress(asyncio.InvalidStateError):
+            try:
                 await self.call.write(request)
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                # Its status says little: gRPC may have replaced it with INTERNAL.
+                raise Unsent from None
             while unanswered and (response := await self.call.read()):
                 replies = [(reply.index - first, reply) for reply in response.replies]
                 unanswered.difference_update([position for position, _ in replies])
                 yield replies
+        except grpc.aio.AioRpcError as failure:
+            if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise Unsent from None
+            raise
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if self._has_timed_out and task and not task.cancelling():

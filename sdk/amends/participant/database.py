@@ -22,7 +22,8 @@ from sqlalchemy.util import await_only, greenlet_spawn
 
 from amends._shared.text import one_line
 from amends.participant.errors import SetupError
-from amends.participant.transaction import Begun, GuardedConnection, GuardedSession, PlainSession
+from amends.participant.sessions import GuardedSession, PlainSession
+from amends.participant.transaction import Begun, GuardedConnection
 
 T = TypeVar("T")
 DatabaseLike = str | URL | Engine | AsyncEngine | sessionmaker[Any] | async_sessionmaker[Any]

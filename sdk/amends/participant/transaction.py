@@ -1,15 +1,15 @@
 """A database transaction that a handler can use and cannot end (P4)."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, RootTransaction, TextClause
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
 
 from amends.participant import libpq
 from amends.participant.errors import CommandError
+from amends.participant.sessions import GuardedSession, session_ended
 
 if TYPE_CHECKING:
     from amends.participant.database import Database
@@ -24,12 +24,6 @@ def _lost() -> CommandError:
         "transaction_lost",
         "The handler ended its database transaction, or went on after a failed statement, so "
         "nothing was committed. To recover from a database error, use ctx.session.begin_nested().",
-    )
-
-
-def _session_ended() -> NoReturn:
-    raise CommandError(
-        "session_ended", "ctx.session was used after its handler had ended. Open one of your own."
     )
 
 
@@ -195,67 +189,6 @@ class GuardedConnection(Connection):
         super()._commit_impl()
 
 
-class GuardedSession(Session):
-    """Its writes commit with the record, or not at all."""
-
-    # Gives the connection at each use, and raises once the handler has ended.
-    borrow: Callable[[], Connection]
-
-    def commit(self) -> None:
-        self.flush()
-
-    def close(self) -> None:
-        """Does nothing: closing would drop the objects that are not flushed yet."""
-
-    def reset(self) -> None:
-        """Does nothing, like `close`."""
-
-    def get_bind(self, *args: Any, **options: Any) -> Any:
-        return self.borrow()
-
-    def flush_all(self) -> None:
-        self.flush()
-        # Closing the session would roll back a savepoint that the handler left open.
-        while (savepoint := self.get_nested_transaction()) is not None:
-            savepoint.commit()
-
-    def discard(self) -> None:
-        if self.in_transaction():
-            super().close()
-        # This also ends a reference cycle, which would leave each step's objects to the collector.
-        self.borrow = _session_ended
-
-
-class PlainSession(GuardedSession):
-    """Where the service gave no sessionmaker. It begins only when the ORM has work to do.
-
-    Beginning and closing a session cost half as much as a statement.
-    """
-
-    _has_written_alone = False
-
-    def execute(self, statement: Any, params: Any = None, **options: Any) -> Any:
-        if options or self.in_transaction() or self._needs_orm(statement):
-            return super().execute(statement, params, **options)
-        self._has_written_alone = True
-        return self.borrow().execute(statement, params or {})
-
-    def rollback(self) -> None:
-        if self._has_written_alone:
-            # Only a session that has joined the transaction passes a rollback on to it.
-            self.connection()
-        super().rollback()
-
-    def _needs_orm(self, statement: object) -> bool:
-        events = self.dispatch
-        return not isinstance(statement, TextClause) or bool(
-            events.do_orm_execute
-            or events.after_begin
-            or events.after_transaction_create
-            or events.after_transaction_end
-        )
-
-
 class Loan:
     """A connection, as a handler may use it. Nothing is set up until the handler asks."""
 
@@ -279,7 +212,7 @@ class Loan:
 
     def connection(self) -> GuardedConnection:
         if self._is_over:
-            _session_ended()
+            session_ended()
         if not self._is_lent:
             self._connection.lend()
             self._is_lent = True

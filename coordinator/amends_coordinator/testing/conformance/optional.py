@@ -1,10 +1,12 @@
-"""Checks of what a participant may do without: Batch, Forget and a token."""
+"""Checks of what a participant may do without: Batch, Stream, Forget and a token."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from amends._shared.limits import MAX_BATCH_ITEMS, MAX_FORGET_KEYS
 from amends.participant import Phase
+from amends.v1.participant_pb2 import BatchReply
 from amends_coordinator.testing.conformance.commands import Command, Flaw, new_uid
 from amends_coordinator.testing.conformance.subject import ABORTABLE
 from amends_coordinator.testing.conformance.trial import (
@@ -27,10 +29,20 @@ def _failure_of(rpc: str, answer: Answer) -> Exception:
 
 
 def _batch(trial: Trial, commands: Sequence[Command]) -> list[Answer]:
-    replies = trial.wire.batch(trial.messages(commands))
+    return _answers(trial, "Batch", commands, trial.wire.batch(trial.messages(commands)))
+
+
+def _stream(trial: Trial, commands: Sequence[Command]) -> list[Answer]:
+    messages = trial.messages(commands)
+    return _answers(trial, "Stream", commands, trial.wire.stream([], messages[:2], messages[2:]))
+
+
+def _answers(
+    trial: Trial, rpc: str, commands: Sequence[Command], replies: list[BatchReply] | Answer
+) -> list[Answer]:
     if isinstance(replies, Answer):
-        raise _failure_of("Batch", replies)
-    trial.note(f"Batch of {len(commands)} commands -> {len(replies)} replies")
+        raise _failure_of(rpc, replies)
+    trial.note(f"{rpc} of {len(commands)} commands -> {len(replies)} replies")
     counts = Counter(reply.index for reply in replies)
     for index in range(len(commands)):
         if counts[index] != 1:
@@ -45,7 +57,7 @@ def _batch(trial: Trial, commands: Sequence[Command]) -> list[Answer]:
     return answers
 
 
-def _mixed_batch(trial: Trial) -> None:
+def _mixed(send: Callable[[Trial, Sequence[Command]], list[Answer]], trial: Trial) -> None:
     done, new, cancelled, late, unknown = (trial.new_key() for _ in range(5))
     first = trial.begin(done)
     expected = {
@@ -55,7 +67,7 @@ def _mixed_batch(trial: Trial) -> None:
         Command(Phase.COMPENSATE, cancelled): "nothing_to_undo",
         Command(Phase.CONFIRM, unknown): "conflict",
     }
-    answers = _batch(trial, list(expected))
+    answers = send(trial, list(expected))
     for (command, outcome), answer in zip(expected.items(), answers, strict=True):
         trial.note(f"In the batch: {command} -> {answer}")
         if command.key is new and answer.outcome in _UNSETTLED:
@@ -103,6 +115,7 @@ def _token_is_needed(trial: Trial) -> None:
             answers: dict[str, object] = {
                 **dict(zip(Phase, wire.send(messages), strict=True)),
                 "batch": wire.batch(messages[:1]),
+                "stream": wire.stream(messages[:1]),
                 "forget": wire.forget(trial.subject.participant, [key.text]),
             }
         for rpc, answer in answers.items():
@@ -116,8 +129,23 @@ _BATCH = (
 )
 
 CHECKS = [
-    Check("Batch: each command is handled as if alone", _BATCH, _mixed_batch, ABORTABLE, once=True),
+    Check(
+        "Batch: each command is handled as if alone",
+        _BATCH,
+        partial(_mixed, _batch),
+        ABORTABLE,
+        once=True,
+    ),
     Check("Batch: 256 commands get one reply each", _BATCH, _full_batch, ABORTABLE, once=True),
+    Check(
+        "Stream: one batch follows another",
+        "Stream takes one request after another, and answers each as Batch would, without waiting "
+        "for the call's end. Indexes count on from the call's first command. A request with no "
+        "commands gets one response with no replies.",
+        partial(_mixed, _stream),
+        ABORTABLE,
+        once=True,
+    ),
     Check(
         "Forget: only the named keys go",
         "Forget names up to 1,000 keys, and may be repeated. Delete exactly those records, and "
@@ -129,7 +157,7 @@ CHECKS = [
     Check(
         "token: every RPC needs it",
         "Answer a missing or wrong token with the status UNAUTHENTICATED, in every RPC. An "
-        "interceptor for unary calls does not cover Batch, which streams.",
+        "interceptor for unary calls does not cover Batch and Stream.",
         _token_is_needed,
         once=True,
     ),

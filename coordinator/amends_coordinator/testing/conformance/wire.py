@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, Self
 
 import grpc
@@ -102,6 +103,26 @@ class Wire:
                     break
         except grpc.RpcError as error:
             return Answer.of_failure(error)
+        return replies
+
+    def stream(self, *batches: Sequence[pb.BatchCommand]) -> list[pb.BatchReply] | Answer:
+        """The same for several batches in one call, each sent when the last has its replies."""
+        requests: SimpleQueue[pb.StreamRequest | None] = SimpleQueue()
+        call = self._stub.Stream(iter(requests.get, None), self._timeout, self._metadata)
+        replies: list[pb.BatchReply] = []
+        sent = 0
+        try:
+            for commands in batches:
+                requests.put(pb.StreamRequest(commands=commands))
+                sent += len(commands)
+                for response in call:
+                    replies += response.replies
+                    if len(replies) >= sent:
+                        break
+        except grpc.RpcError as error:
+            return Answer.of_failure(error)
+        finally:
+            requests.put(None)
         return replies
 
     def forget(self, participant: str, keys: Sequence[str]) -> Answer | None:
