@@ -1,6 +1,8 @@
 """The coordinator's side of `Stream`, against servers that the test scripts."""
 
 import asyncio
+import socket
+import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -68,6 +70,7 @@ def always_brisk(monkeypatch):
     """So that a slow machine changes nothing."""
     monkeypatch.setattr(streams, "BRISK_SECONDS", LONG)
     monkeypatch.setattr(streams, "LIFE_SECONDS", LONG)
+    monkeypatch.setattr(streams, "_PROBE_SECONDS", LONG)
 
 
 @asynccontextmanager
@@ -144,6 +147,23 @@ def test_a_stream_that_fails_ends_and_the_next_batch_gets_another(key, seconds, 
             assert await send(channel, "next") == [(0, "next")]
 
     asyncio.run(scenario())
+
+
+def test_a_batch_times_out_while_its_stream_waits_for_a_connection():
+    async def scenario(address):
+        tasks = Tasks()
+        channel = Channel(ParticipantSettings(address=address), tasks)
+        channel._streams._is_offered = True
+        channel._streams.note_answered(time.monotonic())
+        async with asyncio.timeout(LONG):
+            with pytest.raises(grpc.aio.AioRpcError) as raised:
+                await send(channel, "a", seconds=0.05)
+        assert (raised.value.code().name, channel._streams._count) == ("DEADLINE_EXCEEDED", 1)
+        await tasks.cancel()
+        await channel.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        asyncio.run(scenario(f"127.0.0.1:{frozen.getsockname()[1]}"))
 
 
 def test_a_participant_without_it_is_asked_once_and_with_no_command():

@@ -113,6 +113,46 @@ def test_plain_sql_sees_the_session_s_objects_and_reaches_its_listeners(rig):
     assert rig.effects() == ["first", "second", "third", "begun", "first", "second", "third"]
 
 
+def test_a_handler_can_roll_back_a_failed_flush_and_refuse_after_plain_sql(any_rig):
+    @any_rig.bank.transactional("pay")
+    def pay(ctx):
+        ctx.session.execute(text("INSERT INTO effects (id, what) VALUES (1, 'first')"))
+        ctx.session.add(Effect(id=1, what="again"))
+        try:
+            ctx.session.flush()
+        except IntegrityError:
+            ctx.session.rollback()
+            raise Refuse("exists") from None
+
+    assert (any_rig.says(execute(kind=PIVOT)), any_rig.effects()) == ("refused", [])
+
+
+@only("postgres")
+def test_a_handler_that_closes_the_pool_s_connection_harms_no_step_that_gets_it_next(rig):
+    closed, begun = Gate(), Gate()
+
+    @rig.bank.transactional("close", read_only=True)
+    def close(ctx):
+        ctx.session.connection().connection.close()
+        closed.pass_through()
+
+    @rig.bank.transactional("pay", read_only=True)
+    def pay(ctx):
+        write(ctx.session, "before")
+        begun.pass_through()
+        write(ctx.session, "after")
+
+    closing = rig.in_background(execute("a.0", "close"))
+    closed.wait_until_reached()
+    paying = rig.in_background(execute("b.0"))
+    begun.wait_until_reached()
+    closed.open()
+    assert outcome(closing.result(LONG)) == "error"
+    begun.open()
+    assert outcome(paying.result(LONG)) == "done"
+    assert (rig.states(), rig.effects()) == (["done"], ["before", "after"])
+
+
 def add_duplicate(session):
     session.execute(Account.__table__.insert().values(name="a", version=1))
     session.execute(Account.__table__.insert().values(name="a", version=1))

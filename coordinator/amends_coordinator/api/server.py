@@ -100,7 +100,9 @@ class Server:
             try:
                 return await call(*admit(data, context))
             except Rejected as rejection:
-                _turn_down(context, rejection)
+                status = rpc_status.to_status(rich_status(rejection))
+            # A plain return would send a message first, and gRPC's retry policies stop at one.
+            return await context.abort(status.code, status.details, status.trailing_metadata)
 
         async def streaming(data: bytes, context: Context) -> None:
             try:

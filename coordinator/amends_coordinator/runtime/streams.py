@@ -24,7 +24,7 @@ _MAX_STREAMS = 32
 _PROBE_SECONDS = 5.0
 _PROBE_AGAIN_SECONDS = 60.0
 # The ways in which gRPC reports that a call or its channel has ended.
-_ENDED = (grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.InvalidStateError)
+_ENDED = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 class Unsent(Exception):
@@ -39,7 +39,6 @@ class Stream:
         self.opened_at = self.used_at = time.monotonic()
         self.is_busy = True
         self._sent = 0
-        self._has_timed_out = False
 
     async def exchange(
         self, request: wire.BatchRequest, seconds: float
@@ -47,36 +46,38 @@ class Stream:
         """Each reply with its command's position. Unless all come, it ends the call."""
         first, unanswered = self._sent, set(range(len(request.commands)))
         self._sent += len(unanswered)
-        timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+        # Ours, since a write that waits for a connection outlasts even the call's own end.
+        deadline = asyncio.get_running_loop().time() + seconds
+        is_sent = False
         try:
-            try:
-                await self.call.write(request)
-            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                # Its status says little: gRPC may have replaced it with INTERNAL.
-                raise Unsent from None
-            while unanswered and (response := await self.call.read()):
+            while unanswered:
+                async with asyncio.timeout_at(deadline):
+                    if not is_sent:
+                        await self._write(request)
+                        is_sent = True
+                    response = await self.call.read()
+                if not response:
+                    return
                 replies = [(reply.index - first, reply) for reply in response.replies]
                 unanswered.difference_update([position for position, _ in replies])
                 yield replies
+        except TimeoutError:
+            status, nothing = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.aio.Metadata()
+            raise grpc.aio.AioRpcError(status, nothing, nothing) from None
         except grpc.aio.AioRpcError as failure:
             if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise Unsent from None
             raise
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if self._has_timed_out and task and not task.cancelling():
-                nothing = grpc.aio.Metadata()
-                status = grpc.StatusCode.DEADLINE_EXCEEDED
-                raise grpc.aio.AioRpcError(status, nothing, nothing) from None
-            raise
         finally:
-            timer.cancel()
             if unanswered:
                 self.call.cancel()
 
-    def _time_out(self) -> None:
-        self._has_timed_out = True
-        self.call.cancel()
+    async def _write(self, request: wire.BatchRequest) -> None:
+        try:
+            await self.call.write(request)
+        except _ENDED:
+            # Its status says little: gRPC may have replaced it with INTERNAL.
+            raise Unsent from None
 
 
 class Streams:
@@ -125,14 +126,15 @@ class Streams:
 
     async def _probe(self) -> None:
         """With no command, so that none is lost to a proxy that holds streams back."""
-        with suppress(*_ENDED):
+        with suppress(*_ENDED, TimeoutError):
             call = self._begin_call(_PROBE_SECONDS)
-            with suppress(*_ENDED):
-                await call.write(wire.BatchRequest())
-                self._is_offered = isinstance(await call.read(), wire.StreamResponse)
-                await call.done_writing()
-            if await call.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self._probe_at = math.inf
+            async with asyncio.timeout(_PROBE_SECONDS):
+                with suppress(*_ENDED):
+                    await call.write(wire.BatchRequest())
+                    self._is_offered = isinstance(await call.read(), wire.StreamResponse)
+                    await call.done_writing()
+                if await call.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    self._probe_at = math.inf
 
     async def _close_when_spent(self, stream: Stream) -> None:
         try:

@@ -1,6 +1,7 @@
 """Under load, a step's commit and the next step's claim travel in one message, on psycopg.
 
-Each step still has a database transaction of its own, in two round trips instead of three.
+Each step still has a database transaction of its own, in two round trips instead of three. The
+price: should the next key be held, as by a command from before a takeover, this answer waits too.
 """
 
 import time
@@ -20,6 +21,7 @@ from amends.participant.transaction import Begun, GuardedConnection
 _LONGEST_SECONDS = 1.0
 # A prepared statement is missing, or is there already: as behind a pooler, such as PgBouncer.
 _PREPARED_AMISS = ("26000", "42P05")
+_UNPREPARED_SECONDS = 600.0
 
 
 class Chain:
@@ -64,7 +66,7 @@ class Chain:
             self._begun = self._connection.commit_and_begin(sql, self._prepared(sql, job))
         except DBAPIError as error:
             if database_code(error) in _PREPARED_AMISS:
-                self._handling.database.may_prepare = False
+                self._handling.database.prepares_from = time.monotonic() + _UNPREPARED_SECONDS
             # Either job's statement may have failed, so the commit is in doubt. As after a lost
             # connection, the job runs again, by itself, and answers what its record says.
             self._connection.invalidate()
@@ -88,7 +90,7 @@ class Chain:
 
     def _prepared(self, sql: str, job: Job) -> str:
         """The same statement, planned once for each connection. Its first value is the key."""
-        if not self._handling.database.may_prepare:
+        if time.monotonic() < self._handling.database.prepares_from:
             return sql
         key = f"'{job.command.key}'"
         template = sql.replace(key, "$1", 1)

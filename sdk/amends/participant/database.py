@@ -5,6 +5,7 @@ event loop inside SQLAlchemy's greenlet bridge: see `threads.py`.
 """
 
 import asyncio
+import math
 import sqlite3
 import threading
 import time
@@ -89,7 +90,7 @@ class Database:
         )
         self._session_options = {**options, "join_transaction_mode": "rollback_only"}
         # psycopg drops every prepared statement at a rollback, which a shared engine sees often.
-        self.may_prepare = self.owns_engine
+        self.prepares_from = 0.0 if self.owns_engine else math.inf
         self._reports_status = self.dialect.driver == "psycopg"
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.
         self._writer = threading.Lock()
@@ -98,7 +99,7 @@ class Database:
     def can_spare(self, connections: int) -> bool:
         """Whether that many can stay out of the pool between steps, with nobody the worse."""
         pool = self.sync_engine.pool
-        is_roomy = isinstance(pool, QueuePool) and pool.size() >= connections
+        is_roomy = isinstance(pool, QueuePool) and pool.size() > connections
         listeners = pool.dispatch
         return is_roomy and not (listeners.checkout or listeners.checkin or listeners.reset)
 

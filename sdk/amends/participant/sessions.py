@@ -48,8 +48,9 @@ class GuardedSession(Session):
 
 def _joined_first(method: Callable[..., Any]) -> Any:
     def joined(session: "PlainSession", *args: Any, **options: Any) -> Any:
-        if session._is_behind:
-            session._is_behind = False
+        is_behind, session._is_behind = session._is_behind, False
+        # After a failed flush it has joined already, and awaits its rollback.
+        if is_behind and session.is_active:
             session.connection()
         return method(session, *args, **options)
 

@@ -58,7 +58,7 @@ class GuardedConnection(Connection):
 
     def _send(self, sql: str, values: Sequence[object] | None = None) -> Any:
         """`libpq.send`, with failures reported as those of any other statement."""
-        if not self.in_transaction() or self.invalidated:
+        if not (self.in_transaction() and self._holds_direct()):
             raise _lost()
         try:
             return libpq.send(self.direct, sql, values)
@@ -110,7 +110,7 @@ class GuardedConnection(Connection):
         if self._reports_status:
             # After a failed statement, PostgreSQL answers COMMIT by rolling back, with no error.
             driver: Any = self.connection.driver_connection
-            if driver.pgconn.transaction_status != libpq.HEALTHY:
+            if driver is None or driver.pgconn.transaction_status != libpq.HEALTHY:
                 raise _lost()
             return
         try:
@@ -142,9 +142,18 @@ class GuardedConnection(Connection):
     def is_direct_and_healthy(self) -> bool:
         # A listener for commit or rollback expects to be called beforehand.
         return (
-            self.direct is not None
+            self._holds_direct()
             and not (self._has_events or self.engine._has_events)
             and self.direct.pgconn.transaction_status == libpq.HEALTHY
+        )
+
+    def _holds_direct(self) -> bool:
+        """Not once a handler has closed the pool's connection: another step may have it by now."""
+        pooled = self._dbapi_connection
+        return (
+            self.direct is not None
+            and pooled is not None
+            and pooled.dbapi_connection is self.direct
         )
 
     def begin(self) -> RootTransaction:
