@@ -10,7 +10,7 @@ from benchmarks.systems.amends import Amends
 from benchmarks.systems.dbos import Dbos
 from benchmarks.systems.restate import Restate
 
-PLAIN = Contender("Amends, no database in steps", [Amends(participant="plain")], [128, 512, 2048])
+PLAIN = Contender("Amends, no database in steps", [Amends(participant="plain")], [64, 256, 1024])
 SDK = Contender(
     "Amends, SDK with dedup record", [Amends(), Amends(replicas=2)], [32, 128, 512, 2048]
 )

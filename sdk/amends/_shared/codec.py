@@ -67,6 +67,8 @@ def _plain(value: Any) -> Any:
     kind: Any = type(value)
     if kind in _SCALARS:
         return value
+    if kind is dict:
+        return _plain_items(value)
     if isinstance(value, Enum):
         return _plain(value.value)
     if isinstance(value, float):
@@ -78,7 +80,7 @@ def _plain(value: Any) -> Any:
     if hasattr(kind, "__dataclass_fields__"):
         return _plain_fields({name: getattr(value, name) for name in _field_names(kind)})
     if isinstance(value, Mapping):
-        return {key if type(key) is str else _key(key): _plain(v) for key, v in value.items()}
+        return _plain_items(value)
     if isinstance(value, set | frozenset):
         return sorted(map(_plain, value), key=_to_json)
     if hasattr(kind, "model_dump"):
@@ -87,6 +89,10 @@ def _plain(value: Any) -> Any:
         is_record = isinstance(dumped, dict) and not kind.__pydantic_root_model__
         return _plain_fields(dumped) if is_record else _plain(dumped)
     return _plain_leaf(value)
+
+
+def _plain_items(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    return {key if type(key) is str else _key(key): _plain(v) for key, v in mapping.items()}
 
 
 def _plain_fields(fields: dict[str, Any]) -> dict[str, Any]:
