@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks.bench import Bench, Entrant
@@ -147,6 +147,11 @@ def slow_handler(bench: Bench) -> Result:
     return Result(title="A slow handler", metric="p99_ms", rows=[mixed, fast], targets=[target])
 
 
+@dataclass(frozen=True)
+class Fresh(Amends):
+    """The same set-up, in a deployment of its own."""
+
+
 def ten_minutes(bench: Bench) -> Result:
     bench.keep_only([])
     bench.warm_up(SDK, UPDATE)
@@ -175,7 +180,13 @@ def ten_minutes(bench: Bench) -> Result:
         )
         for role in ("coordinator", "participant")
     ]
-    return Result(title="Long load", rows=rows, targets=targets)
+    # The machine's own speed may drift over ten minutes. In these rounds it is the same for both.
+    aged, fresh = bench.compare(
+        Entrant("after those ten", SDK, UPDATE), Entrant("newly started", Fresh(), UPDATE)
+    )
+    share = aged.median("per_second") / fresh.median("per_second")
+    targets.append(_keeps("throughput afterwards, against new processes", share, 1 - _FLAT))
+    return Result(title="Long load", rows=[*rows, aged, fresh], targets=targets)
 
 
 WORKLOADS: dict[str, Callable[[Bench], Result]] = {
