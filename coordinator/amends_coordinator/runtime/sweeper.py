@@ -1,5 +1,6 @@
 """Takes up transactions from the log: those that are due, unblocked, or left by a dead node."""
 
+import asyncio
 import logging
 import random
 
@@ -13,6 +14,7 @@ logger = logging.getLogger("amends")
 
 SWEEP_SECONDS = 0.25
 _PER_SWEEP = 500
+_NAP_SECONDS = 0.02
 _MAX_UNREADABLE = 1000
 
 
@@ -26,7 +28,7 @@ class Sweeper:
         self._unreadable: set[str] = set()
 
     async def sweep(self) -> bool:
-        """Say whether it took up so many that more are likely."""
+        """Say whether more are likely."""
         driver, desk = self._driver, self._desk
         # Past the limit on starts, so that a flood of them cannot starve work that has begun.
         room = min(desk.max_active * 5 // 4 + 1 - len(driver.holds), _PER_SWEEP)
@@ -34,14 +36,19 @@ class Sweeper:
         if room <= 0 or not has_memory or driver.writer.outage or not desk.is_open:
             return False
         if driver.writer.backlog > _PER_SWEEP:
-            return False
+            await asyncio.sleep(_NAP_SECONDS)
+            return True
         usable = {name: link.room for name, link in driver.links.items() if link.room}
         ids = await self._threads.run(self._find, usable, driver.clock(), room)
+        held_count = sum(each in driver.holds for each in ids)
         ids = [each for each in ids if each not in driver.holds and each not in self._unreadable]
+        if is_behind := held_count > _PER_SWEEP // 10:
+            # The last takeovers are not saved yet, and hide those that come after them.
+            await asyncio.sleep(_NAP_SECONDS)
         # Nodes that look at the same moment mostly choose differently.
         ids = random.sample(ids, room) if len(ids) > room else ids
         if not ids:
-            return False
+            return is_behind
         found = await self._threads.run(self._log.load, ids)
         now, taken = driver.clock(), 0
         for record in found.values():
@@ -59,7 +66,7 @@ class Sweeper:
                 )
                 if len(self._unreadable) < _MAX_UNREADABLE:
                     self._unreadable.add(row.id)
-        return taken > _PER_SWEEP // 10
+        return is_behind or taken > _PER_SWEEP // 10
 
     def _find(self, usable: dict[str, int], now: int, room: int) -> list[str]:
         window = room * self.node_count + len(self._unreadable)

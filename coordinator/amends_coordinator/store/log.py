@@ -20,7 +20,8 @@ _IDS_PER_QUERY = 500
 _LOAD_BYTES = 32 * MIB
 
 _AMONG_IDS = _t.id.in_(sa.bindparam("ids", expanding=True))
-_ROWS = sa.select(*(_t[name] for name in Row._fields)).where(_AMONG_IDS)
+ALL_ROWS = sa.select(*(_t[name] for name in Row._fields))
+_ROWS = ALL_ROWS.where(_AMONG_IDS)
 _STAMPS = sa.select(_t.id, _t.version, _t.token).where(_AMONG_IDS)
 _LIMIT = sa.bindparam("limit", type_=sa.Integer)
 _BLOCKED = (

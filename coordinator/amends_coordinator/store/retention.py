@@ -4,17 +4,20 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from amends_coordinator.core.records import Record
-from amends_coordinator.store.log import Log
+from amends_coordinator.core.records import Record, Row
+from amends_coordinator.store.log import ALL_ROWS, Log
 from amends_coordinator.store.tables import transactions
 
 _t = transactions.c
 
 
 def expired(log: Log, before_ms: int, limit: int) -> list[Record]:
-    query = sa.select(_t.id).where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit)
-    found = log.load([row.id for row in log.read(query)])
-    return [record for record in found.values() if record and record.row.finished_ms]
+    query = ALL_ROWS.where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit)
+    rows = [Row._make(row) for row in log.read(query)]
+    # Most rows hold their whole journal.
+    records = [Record(row, row.tail) for row in rows if not row.part_count]
+    records += filter(None, log.load([row.id for row in rows if row.part_count]).values())
+    return [record for record in records if record.row.finished_ms]
 
 
 def delete(log: Log, ids: Collection[str], before_ms: int) -> None:
