@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from pydantic_core import to_json
 from sqlalchemy.dialects.postgresql import insert
 
+from amends._shared.postgres import checked
 from amends_coordinator.core.records import Row, Save
 from amends_coordinator.store.backend import CHANGING_FIELDS, Backend
 from amends_coordinator.store.errors import LogError
@@ -66,7 +67,6 @@ _ADD_PARTS = """
     FROM written JOIN jsonb_array_elements($3) AS p ON id = p ->> 0"""
 # The ids of jsonb, bigint, jsonb and bytea; and which of them are sent as binary.
 _PARAMETER_TYPES, _PARAMETER_FORMATS = (3802, 20, 3802, 17), (0, 0, 0, 1)
-_SUCCEEDED = (1, 2)
 
 
 def _compare_and_set_sql(inserts: bool, updates: bool, has_parts: bool) -> str:
@@ -141,19 +141,13 @@ class Postgres(Backend):
 
 def _run_prepared(pooled: Any, shape: tuple[bool, bool, bool], values: Sequence[object]) -> int:
     """In one call of libpq. A cursor would wait for the interpreter lock several times."""
-    libpq, name = pooled.driver_connection.pgconn, b"amends_save_%d%d%d" % shape
+    driver, name = pooled.driver_connection, b"amends_save_%d%d%d" % shape
     if name not in pooled.info:
-        _check(libpq.prepare(name, _compare_and_set_sql(*shape).encode(), _PARAMETER_TYPES))
+        sql = _compare_and_set_sql(*shape).encode()
+        checked(driver, driver.pgconn.prepare(name, sql, _PARAMETER_TYPES))
         pooled.info[name] = True
-    return int(_check(libpq.exec_prepared(name, values, _PARAMETER_FORMATS)).get_value(0, 0))
-
-
-def _check(result: Any) -> Any:
-    if result.status not in _SUCCEEDED:
-        from psycopg.errors import error_from_result
-
-        raise error_from_result(result)
-    return result
+    result = checked(driver, driver.pgconn.exec_prepared(name, values, _PARAMETER_FORMATS))
+    return int(result.get_value(0, 0))
 
 
 def _configure(connection: Any, _: object) -> None:

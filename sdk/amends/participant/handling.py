@@ -186,8 +186,7 @@ class Handling:
         if verdict is Verdict.RUN:
             return None
         if verdict is Verdict.BURY:
-            slot.write(TOMBSTONE)
-            scope.commit()
+            slot.commit(TOMBSTONE, scope)
         job.replayed = verdict in _REPLAYS
         return reply(verdict, job.phase, slot.record)
 

@@ -8,9 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# libpq's transaction states and result states.
+from amends._shared.postgres import checked
+
+# libpq's transaction states.
 IDLE, HEALTHY = 0, 2
-_SUCCEEDED = (1, 2)
 # Text that needs no escaping, whatever the server's settings.
 is_plain = re.compile(r"[0-9A-Za-z._-]*").fullmatch
 
@@ -32,12 +33,7 @@ def send(driver: Any, sql: str, values: Sequence[object] | None = None) -> Any:
         parameters = [v if v is None or isinstance(v, bytes) else str(v).encode() for v in values]
         formats = [int(isinstance(value, bytes)) for value in values]
         result = driver.pgconn.exec_params(sql.encode(), parameters, None, formats)
-    if result.status in _SUCCEEDED:
-        return result
-    from psycopg import OperationalError, errors
-
-    error = errors.error_from_result(result, encoding=driver.info.encoding)
-    raise OperationalError(str(error)) if error.sqlstate is None else error
+    return checked(driver, result)
 
 
 def first_row(result: Any) -> list[object] | None:
