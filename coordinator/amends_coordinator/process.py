@@ -22,9 +22,10 @@ from amends_coordinator.store.errors import LogError
 from amends_coordinator.store.log import Log
 
 if sys.platform == "win32":
-    from asyncio import run as run_loop
+    # Its default loop cannot watch PostgreSQL's socket.
+    from asyncio import SelectorEventLoop as new_event_loop
 else:
-    from uvloop import run as run_loop
+    from uvloop import new_event_loop
 
 logger = logging.getLogger("amends")
 
@@ -38,7 +39,9 @@ def run(file: Path | None, options: dict[str, Any]) -> None:
     settings = load_settings(file, options)
     configure_logging(settings.log_level, settings.log_format)
     with Log(settings.database.get_secret_value()) as log:
-        if not run_loop(_serve(settings, log, file, options)):
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            is_clean = runner.run(_serve(settings, log, file, options))
+        if not is_clean:
             logger.error("Stopped without handing over. The log has all that was acknowledged.")
             # A thread may be waiting on the database, and a normal exit would wait for it.
             os._exit(1)

@@ -13,8 +13,9 @@ from amends._shared.limits import MIB
 from amends_coordinator.core.records import Save
 from amends_coordinator.runtime.holds import Hold
 from amends_coordinator.runtime.listener import Listener
+from amends_coordinator.runtime.saver import Saver
 from amends_coordinator.runtime.tasks import Tasks
-from amends_coordinator.runtime.threads import LogUnavailable, Threads
+from amends_coordinator.runtime.threads import LogUnavailable
 from amends_coordinator.runtime.waiters import Result, Waiter
 from amends_coordinator.store.log import Log
 
@@ -51,7 +52,7 @@ class Writer:
         self._listener = listener
         self._begin = begin
         self._end = end
-        self._threads = Threads("save", log.backend.lanes)
+        self._saver = Saver(log)
         self._queue: deque[Hold] = deque()
         self._lanes = 0
         self._patience_ms = patience_ms
@@ -78,7 +79,7 @@ class Writer:
     def close(self) -> None:
         if self._gathering:
             self._gathering.cancel()
-        self._threads.close()
+        self._saver.close()
 
     def _write_soon(self) -> None:
         self._is_due = True
@@ -102,7 +103,7 @@ class Writer:
         token, began, pause = random.getrandbits(63), time.monotonic(), 0.01
         while True:
             try:
-                lost = await self._threads.run(self._log.write, saves, token)
+                lost = await self._saver.write(saves, token)
             except LogUnavailable as error:
                 # The commit may have landed, or may yet. Only repeating it settles that.
                 if time.monotonic() - began > _QUIET_OUTAGE_SECONDS and not self.outage:

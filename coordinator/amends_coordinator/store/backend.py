@@ -1,7 +1,7 @@
 """What differs between the databases that can hold the log."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,6 +10,17 @@ from sqlalchemy import ColumnElement, Connection, Engine, Table
 from amends_coordinator.core.records import Row, Save
 
 CHANGING_FIELDS = Row._fields[: Row._fields.index("id")]
+
+
+class Line(ABC):
+    """A connection on which an event loop saves by itself, which spares two thread switches."""
+
+    @abstractmethod
+    async def compare_and_set(self, saves: Sequence[Save], token: int) -> int:
+        """As the backend's. After any exception, close the line."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Backend(ABC):
@@ -22,6 +33,8 @@ class Backend(ABC):
     lanes: int
     # The database's own time, in milliseconds.
     clock: ColumnElement[int]
+    # It blocks. None where the database is no server.
+    open_line: Callable[[], Line] | None = None
 
     @abstractmethod
     def migrating(self) -> AbstractContextManager[Connection]:

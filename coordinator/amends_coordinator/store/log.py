@@ -77,6 +77,10 @@ class Log:
         """
         if self.backend.compare_and_set(saves, token) == len(saves):
             return set()
+        return self.losers(saves, token)
+
+    def losers(self, saves: Sequence[Save], token: int) -> set[str]:
+        """After a compare-and-set that returned, the ids that it did not write."""
         ids = {save.row.id for save in saves}
         return ids - {row.id for row in self._among(_STAMPS, ids) if row.token == token}
 

@@ -159,7 +159,8 @@ class EmbeddedCoordinator:
 
     @staticmethod
     def _start_loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
-        loop = asyncio.new_event_loop()
+        # Windows' default loop cannot watch PostgreSQL's socket.
+        loop = asyncio.SelectorEventLoop()
         stack.callback(loop.close)
         thread = threading.Thread(target=loop.run_forever, name="amends-embedded", daemon=True)
         thread.start()
