@@ -192,7 +192,7 @@ class Service:
         if isinstance(result, Rejected):
             # A fresh one, since several calls can be given the same.
             raise Rejected(result.reason, str(result))
-        return result
+        return pb.Transaction.FromString(result)
 
     async def _decide(
         self,

@@ -26,6 +26,7 @@ class BatchResults:
             self._has_ready.clear()
             await self._has_ready.wait()
         response = api.StartBatchResponse()
+        add = response.results.add
         # Many starts can share one rejection.
         errors: dict[Rejected, api.StartError] = {}
         for index, result in take_batch(self._ready, _size):
@@ -37,11 +38,11 @@ class BatchResults:
                         reason=result.reason.value,
                         message=short_message(result),
                     )
-                response.results.add(index=index, error=errors[result])
+                add(index=index, error=errors[result])
             else:
-                response.results.add(index=index, transaction=result)
+                add(index=index).transaction.MergeFromString(result)
         return response
 
 
 def _size(item: tuple[int, Result]) -> int:
-    return 0 if isinstance(item[1], Rejected) else item[1].ByteSize()
+    return 0 if isinstance(item[1], Rejected) else len(item[1])

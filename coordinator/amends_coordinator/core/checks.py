@@ -25,7 +25,7 @@ def check_name(
 ) -> None:
     if not 0 < len(name) <= limit:
         raise Rejected(reason, f"{what} must have 1 to {limit} characters, not {len(name)}.")
-    if UNPRINTABLE.search(name):
+    if not name.isprintable() and UNPRINTABLE.search(name):
         raise Rejected(reason, f"{what} holds a control character: {name!r}. Remove it.")
 
 

@@ -4,6 +4,7 @@
 `answers`, `requests` and `commands` are its events and effects.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from heapq import heappush
@@ -45,13 +46,17 @@ def _event(
     actor: str = "",
     phase: pb.Phase.ValueType = pb.PHASE_UNSPECIFIED,
     failures: int = 0,
-) -> tuple[pb.Event, bytes]:
-    """With its fragment of the journal. The transactions of a batch share most of their events."""
+) -> tuple[bytes, bytes]:
+    """For a view and for the journal. The transactions of a batch share most of their events."""
     event = pb.Event(kind=kind, time=timestamp(now), step=step)
     if detail or actor or phase or failures:
         event.detail, event.actor, event.phase = detail, actor, phase
         event.failed_attempts = failures
-    return event, Journal(history=[event]).SerializeToString()
+    return view_fragment(event), Journal(history=[event]).SerializeToString()
+
+
+def view_fragment(event: pb.Event) -> bytes:
+    return pb.Transaction(history=[event]).SerializeToString()
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -81,7 +86,8 @@ class Transaction:
     remaining: int = 0
     # Commands that await an outcome, including those that no longer matter.
     in_flight: int = 0
-    history: list[pb.Event] = field(default_factory=list)
+    # The history, each event as its `view_fragment`.
+    events: list[bytes] = field(default_factory=list)
     active: dict[int, Activity] = field(default_factory=dict)
     ready: list[Activity] = field(default_factory=list)
     # A heap of (due time, step index). Entries that no longer match are skipped.
@@ -106,6 +112,10 @@ class Transaction:
         self.mode = plan.mode or pb.MODE_SAGA
         self.deadline_ms = self.origin.deadline_ms
         self.graph = Graph(self.mode)
+
+    @property
+    def history(self) -> Sequence[pb.Event]:
+        return pb.Transaction.FromString(b"".join(self.events)).history
 
     @property
     def needs_save(self) -> bool:
@@ -141,14 +151,14 @@ class Transaction:
         actor: str = "",
     ) -> None:
         self.dirty = True
-        if len(self.history) < _MAX_HISTORY:
+        if len(self.events) < _MAX_HISTORY:
             step, phase = (activity.step.name, activity.phase) if activity else ("", 0)
             self.record(kind, now, step, detail, actor, phase)
 
     def record(self, *fields: Any) -> None:
         """Add an event, with the fields of `_event`, however long the history is."""
         event, fragment = _event(*fields)
-        self.history.append(event)
+        self.events.append(event)
         self.unsaved.append(fragment)
 
     def fire(self, trigger: Trigger, now: int) -> None:

@@ -9,7 +9,7 @@ from amends._shared.payloads import payload_bytes
 from amends._shared.text import one_line
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.errors import Rejected
-from amends_coordinator.core.machine import EXECUTING, SETTLED_BY, Transaction
+from amends_coordinator.core.machine import EXECUTING, SETTLED_BY, Transaction, view_fragment
 from amends_coordinator.core.policy import Policy
 from amends_coordinator.core.record_pb2 import Journal, SavedActivity, Snapshot
 from amends_coordinator.core.stages import WORK, Stage
@@ -144,8 +144,8 @@ def read(record: Record, policy: Policy) -> Transaction:
     journal, snapshot = Journal.FromString(record.journal), Snapshot.FromString(row.snapshot)
     tx = Transaction(row.id, row.uid, journal, row.started_ms, policy)
     steps = tx.graph.add(journal.plan.steps, journal.plan.ByteSize(), None)
-    tx.history = list(journal.history)
-    for event in tx.history:
+    for event in journal.history:
+        tx.events.append(view_fragment(event))
         if event.kind in SETTLED_BY:
             tx.graph.by_name[event.step].state = SETTLED_BY[event.kind]
         elif event.kind == pb.EVENT_KIND_RESTORED:

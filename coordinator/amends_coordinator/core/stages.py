@@ -1,6 +1,6 @@
 """The one transition table, for sagas and TCC alike."""
 
-from enum import Enum, IntEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from amends.v1 import transaction_pb2 as pb
@@ -21,7 +21,7 @@ class Stage(IntEnum):
     ABORTED = 10
 
 
-class Trigger(Enum):
+class Trigger(StrEnum):
     COMPLETE = "all done"
     FAILED = "refused"
     ABORT_WISHED = "deadline, request or retries spent"

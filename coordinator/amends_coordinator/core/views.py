@@ -26,41 +26,44 @@ _BUSY_STATES = {
 }
 
 
-def describe(
-    tx: Transaction, view: pb.View = DEFAULT_VIEW, only: Sequence[str] | None = None
-) -> pb.Transaction:
-    """The state in memory, which must be that of a record or of the save under way.
+def describe(tx: Transaction, view: pb.View = DEFAULT_VIEW) -> pb.Transaction:
+    return pb.Transaction.FromString(serialize(tx, view))
+
+
+def serialize(tx: Transaction, view: pb.View, only: Sequence[str] | None = None) -> bytes:
+    """A `pb.Transaction` of the state in memory, which is a record's or a save's under way.
 
     With `only`, it lists just those steps and no history, so that its cost is not the plan's.
     """
     state = tx.work.state
-    by_name = tx.graph.by_name
-    steps = tx.graph.steps if only is None else [by_name[name] for name in only if name in by_name]
-    # Protobuf reads a concatenation as one message, far faster than it sets fields one by one.
-    pieces = [_status(s.name, s.participant, s.action, s.kind, s.state) for s in steps]
-    pieces.append(_outline(tx.name, tx.mode, state, tx.started_ms, tx.deadline_ms, tx.finished_ms))
-    message = pb.Transaction(
-        id=tx.id,
-        uid=tx.uid,
-        history=tx.history if only is None else None,
-        version=tx.version + tx.saving,
-    )
-    message.MergeFromString(b"".join(pieces))
+    own = pb.Transaction(id=tx.id, uid=tx.uid, version=tx.version + tx.saving)
     if not tx.finished_ms:
-        message.stuck, message.open = tx.stuck_ms > 0, tx.open
-        message.restored = tx.restored and state == pb.STATE_RUNNING
+        own.stuck, own.open = tx.stuck_ms > 0, tx.open
+        own.restored = tx.restored and state == pb.STATE_RUNNING
     if tx.failure:
-        message.failure.CopyFrom(tx.failure)
+        own.failure.CopyFrom(tx.failure)
     if traceparent := tx.origin.traceparent:
-        message.trace_id = traceparent[3:35]
-
+        own.trace_id = traceparent[3:35]
+    # Protobuf reads a concatenation as one message, far faster than it sets fields one by one.
+    pieces = [
+        own.SerializeToString(),
+        _outline(tx.name, tx.mode, state, tx.started_ms, tx.deadline_ms, tx.finished_ms),
+    ]
+    if only is None:
+        steps = tx.graph.steps
+        pieces += tx.events
+    else:
+        steps = [tx.graph.by_name[name] for name in only if name in tx.graph.by_name]
     details = None
     is_plain = not (tx.active or view.include_graph or view.include_payloads)
-    for position, step in enumerate(steps):
+    for step in steps:
+        piece = _status(step.name, step.participant, step.action, step.kind, step.state)
         if step.done or not is_plain:
-            details = details or _Details(view)
-            details.fill(message.steps[position], step, tx.active.get(step.index), tx)
-    return message
+            details, message = details or _Details(view), pb.Transaction.FromString(piece)
+            details.fill(message.steps[0], step, tx.active.get(step.index), tx)
+            piece = message.SerializeToString()
+        pieces.append(piece)
+    return b"".join(pieces)
 
 
 @lru_cache(maxsize=256)

@@ -53,9 +53,9 @@ class Desk:
         room = FULL_QUEUE - driver.writer.backlog if self.is_flooded else FULL_QUEUE
         if room <= 0:
             return self._refuse(_FLOODED)
-        for step in request.plan.steps:
-            if (link := driver.links.get(step.participant)) and len(link.queue) >= room:
-                return self._refuse(_FLOODED if self.is_flooded else _not_keeping_up(link.name))
+        for name, link in driver.links.items():
+            if len(link.queue) >= room and any(s.participant == name for s in request.plan.steps):
+                return self._refuse(_FLOODED if self.is_flooded else _not_keeping_up(name))
         return None
 
     def start(self, waiter: Waiter, plan: pb.Plan, traceparent: str, tracestate: str) -> None:

@@ -8,9 +8,10 @@ from amends_coordinator.core.errors import Rejected
 from amends_coordinator.core.machine import Transaction
 from amends_coordinator.core.requests import check_same_plan
 from amends_coordinator.core.times import NEVER
-from amends_coordinator.core.views import describe
+from amends_coordinator.core.views import serialize
 
-Result = pb.Transaction | Rejected
+# A serialised `pb.Transaction`, or why there is none.
+Result = bytes | Rejected
 Condition = Callable[[Transaction], bool]
 
 
@@ -62,7 +63,7 @@ class Waiter:
                 check_same_plan(tx, self.plan)
             except Rejected as rejection:
                 return rejection
-        return describe(tx, self.view, self.only) if self.until(tx) else None
+        return serialize(tx, self.view, self.only) if self.until(tx) else None
 
 
 class Waiters:

@@ -1,15 +1,21 @@
-"""Starts that queue up during one turn of the event loop travel in one call."""
+"""Starts that queue up during one turn of the event loop travel in one call.
+
+A call costs as much as a dozen sagas. So while results are slow in coming anyway, calls are spaced
+out by a small share of that time, and each carries more.
+"""
 
 import asyncio
 import contextvars
 import copy
 from collections import deque
 from contextlib import aclosing
+from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from grpc import StatusCode
 
 from amends._shared.batching import take_batch
+from amends._shared.limits import MAX_BATCH_ITEMS
 from amends.client._faults import Fault
 from amends.v1.coordinator_pb2 import StartBatchRequest, StartRequest
 from amends.v1.transaction_pb2 import Transaction
@@ -19,6 +25,8 @@ if TYPE_CHECKING:
 
 # A start whose timeout is shorter than its batch's by more than this gets a timer of its own.
 _TIMEOUT_SLACK_SECONDS = 1.0
+_SPACING_SHARE = 1 / 12
+_LEAST_SPACING_SECONDS, MAX_SPACING_SECONDS = 0.002, 0.05
 
 
 class _Start(NamedTuple):
@@ -35,14 +43,20 @@ class StartQueue:
         self._address = address
         self._queue: deque[_Start] = deque()
         self._senders: set[asyncio.Task[None]] = set()
+        # How long the latest calls took to give their first result.
+        self._delays = deque([0.0], maxlen=4)
+        self._sent_at = 0.0
+        self._spacing: asyncio.TimerHandle | None = None
 
     def add(
         self, loop: asyncio.AbstractEventLoop, request: StartRequest, timeout: float
     ) -> asyncio.Future[Transaction]:
         if not self._queue:
-            # In an empty context, or an instrumented channel would put the whole batch in the
-            # trace of its first caller.
-            loop.call_soon(self._flush, context=contextvars.Context())
+            spacing = min(min(self._delays) * _SPACING_SHARE, MAX_SPACING_SECONDS)
+            self._flush_after(loop, self._sent_at + spacing - monotonic())
+        # One that does not wait for the end is answered quickly, whatever the others take.
+        if self._spacing and (len(self._queue) >= MAX_BATCH_ITEMS - 1 or not request.wait.seconds):
+            self._flush_after(loop, 0)
         answer = loop.create_future()
         self._queue.append(_Start(request, timeout, answer))
         return answer
@@ -51,7 +65,19 @@ class StartQueue:
         if self._senders:
             await asyncio.wait(self._senders)
 
+    def _flush_after(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
+        if self._spacing:
+            self._spacing.cancel()
+            self._spacing = None
+        # In an empty context, or an instrumented channel would put the whole batch in the
+        # trace of its first caller.
+        if seconds < _LEAST_SPACING_SECONDS:
+            loop.call_soon(self._flush, context=contextvars.Context())
+        else:
+            self._spacing = loop.call_later(seconds, self._flush, context=contextvars.Context())
+
     def _flush(self) -> None:
+        self._sent_at, self._spacing = monotonic(), None
         while self._queue:
             taken = take_batch(self._queue, lambda start: start.request.ByteSize())
             if batch := [start for start in taken if not start.answer.done()]:
@@ -72,7 +98,9 @@ class StartQueue:
                     start.answer.set_exception(copy.copy(failure))
 
     async def _send_alone(self, start: _Start) -> None:
+        began = monotonic()
         response = await self._transport.call(self._address, "Start", start.request, start.timeout)
+        self._delays.append(monotonic() - began)
         if not start.answer.done():
             start.answer.set_result(response.transaction)
 
@@ -85,9 +113,13 @@ class StartQueue:
             if start.timeout < timeout - _TIMEOUT_SLACK_SECONDS
         ]
         responses = self._transport.stream(self._address, "StartBatch", request, timeout)
+        began: float | None = monotonic()
         try:
             async with aclosing(responses):
                 async for response in responses:
+                    if began is not None:
+                        self._delays.append(monotonic() - began)
+                        began = None
                     for result in response.results:
                         answer = batch[result.index].answer
                         if answer.done():
