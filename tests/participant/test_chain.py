@@ -7,7 +7,8 @@ import pytest
 from sqlalchemy import create_engine, event, text
 from sqlalchemy.exc import DBAPIError, ResourceClosedError
 
-from amends.participant import chain, libpq
+from amends import Refuse
+from amends.participant import chain, libpq, statements
 from tests.participant.rig import (
     LONG,
     TCC,
@@ -31,6 +32,7 @@ pytestmark = only("postgres")
 def rig(storage, monkeypatch):
     """With one worker, so that the rest of a batch queues, in order."""
     monkeypatch.setattr(chain, "_LONGEST_SECONDS", LONG)
+    monkeypatch.setattr(statements, "_SEARCH_PLAN_SECONDS", LONG)
     with Rig(storage, storage.url, workers=1) as made:
         yield made
         wait_until(lambda: storage.open_transactions() == 0, "every transaction to end")
@@ -41,9 +43,9 @@ def sent(monkeypatch):
     """The first word of each statement, for each round trip of the SDK's own."""
     messages, send = [], libpq.send
 
-    def noting(driver, sql, values):
+    def noting(driver, sql, *rest):
         messages.append(" ".join(statement.split()[0] for statement in sql.split(";") if statement))
-        return send(driver, sql, values)
+        return send(driver, sql, *rest)
 
     monkeypatch.setattr(libpq, "send", noting)
     return messages
@@ -63,16 +65,75 @@ def test_each_step_has_its_own_transaction_in_one_round_trip_of_ours(rig, sent):
     hold.confirm(note_transaction)
     hold.compensate(note_transaction)
     tries = [execute(f"{name}.0", mode=TCC) for name in "abc"]
-    assert run(rig, *tries, confirm("a.0", mode=TCC)) == ["done"] * 3 + ["confirmed"]
-    assert len(set(ids)) == 4
+    ends = [confirm("a.0", mode=TCC), compensate("b.0", mode=TCC)]
+    assert run(rig, *tries, *ends) == ["done"] * 3 + ["confirmed", "undone"]
+    assert len(set(ids)) == 5
     assert sent == [
-        "BEGIN INSERT",
-        "COMMIT BEGIN PREPARE EXECUTE",
+        *("SELECT", "PREPARE", "BEGIN EXECUTE"),
         "COMMIT BEGIN EXECUTE",
-        "COMMIT BEGIN PREPARE EXECUTE",
-        "UPDATE COMMIT",
+        "COMMIT BEGIN EXECUTE",
+        *("PREPARE", "COMMIT BEGIN EXECUTE"),
+        *("PREPARE", "EXECUTE COMMIT BEGIN EXECUTE"),
+        *("PREPARE", "EXECUTE COMMIT"),
     ]
-    assert rig.states() == ["confirmed", "done", "done"]
+    assert rig.states() == ["confirmed", "compensated", "done"]
+
+
+@pytest.mark.parametrize(("later", "answer"), [(compensate, "undone"), (confirm, "confirmed")])
+def test_a_key_that_is_held_delays_its_own_command_alone(rig, later, answer):
+    rig.add_pay()
+    assert rig.says(execute("held.0")) == "done"
+    with rig.storage.engine.begin() as other:
+        other.execute(text("SELECT * FROM amends_steps FOR UPDATE"))
+        call = rig.serve().Batch(batch(execute("a.0"), later("held.0")), timeout=LONG)
+        assert [outcome(reply.execute) for reply in next(call).replies] == ["done"]
+    (reply,) = next(call).replies
+    assert outcome(getattr(reply, reply.WhichOneof("response"))) == answer
+
+
+def test_a_refusal_before_any_statement_needs_no_second_transaction(rig, sent):
+    @rig.bank.transactional("pay", read_only=True)
+    def refuse(ctx):
+        raise Refuse("no")
+
+    assert run(rig, execute("a.0"), execute("a.0")) == ["refused"] * 2
+    assert (rig.states(), sent.count("ROLLBACK")) == (["refused"], 1)
+    assert sent[-1] == "ROLLBACK"
+
+
+def test_a_failed_statement_does_not_stop_the_preparing(rig, sent):
+    rig.add_pay()
+
+    @rig.bank.transactional("fail", read_only=True)
+    def fail(ctx):
+        ctx.session.execute(text("SELECT 1 / 0"))
+
+    # Enough for psycopg to prepare the handler's statement, and so to drop all at the rollback.
+    steps = [execute(f"a.{number}") for number in range(8)]
+    assert run(rig, *steps, execute("b.0", "fail"), execute("c.0"))[-2:] == ["error", "done"]
+    assert sent[-4:] == ["SELECT", "PREPARE", "BEGIN EXECUTE", "COMMIT"]
+
+
+def test_a_search_is_planned_again_as_the_table_grows(rig, sent, monkeypatch):
+    monkeypatch.setattr(statements, "_SEARCH_PLAN_SECONDS", 0)
+    assert [rig.says(compensate("a.0")) for _ in range(2)] == ["nothing_to_undo"] * 2
+    assert sent[-3:] == ["DEALLOCATE PREPARE", "BEGIN EXECUTE", "ROLLBACK"]
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_lost_prepared_statements_do_not_repeat_an_external_effect(rig, writes):
+    calls = []
+
+    @rig.bank.external("pay", read_only=True)
+    def pay(ctx):
+        calls.append(ctx.key)
+        with rig.running.engine.begin() as connection:
+            connection.execute(text("DEALLOCATE ALL" if ctx.key == "b.0" else "SELECT 1"))
+        if writes:
+            ctx.on_done(lambda session: write(session, ctx.key))
+
+    assert [rig.says(execute(key)) for key in ("a.0", "b.0")] == ["done"] * 2
+    assert (calls, rig.effects()) == (["a.0", "b.0"], calls if writes else [])
 
 
 def test_every_kind_of_answer_may_follow_every_other(rig):

@@ -16,9 +16,9 @@ def sent(monkeypatch):
     """The text of each round trip that the SDK makes on psycopg."""
     texts, send = [], libpq.send
 
-    def noting(driver, sql, values):
+    def noting(driver, sql, *rest):
         texts.append(sql)
-        return send(driver, sql, values)
+        return send(driver, sql, *rest)
 
     monkeypatch.setattr(libpq, "send", noting)
     return texts
@@ -27,8 +27,10 @@ def sent(monkeypatch):
 @only("postgres")
 def test_a_step_with_no_output_takes_no_more_round_trips_than_its_own_transaction(rig, sent):
     rig.add_pay()
+    assert rig.says(execute("first.0")) == "done"
+    sent.clear()
     assert rig.says(execute()) == "done"
-    assert [text.split()[0] for text in sent] == ["BEGIN;INSERT", "COMMIT"]
+    assert [text.split()[0] for text in sent] == ["BEGIN;EXECUTE", "COMMIT"]
 
 
 @only("postgres")

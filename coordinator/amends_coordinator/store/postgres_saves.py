@@ -98,8 +98,8 @@ class PostgresLine(Line):
     def __init__(self, engine: sa.Engine) -> None:
         self._failure = engine.dialect.loaded_dbapi.Error
         with self._reporting():
-            pooled = engine.raw_connection()
-            self._driver: Any = pooled.driver_connection
+            pooled: Any = engine.raw_connection()
+            self._driver = pooled.driver_connection
             pooled.detach()
             self._pooled = pooled
             self._libpq = self._driver.pgconn
@@ -113,7 +113,8 @@ class PostgresLine(Line):
                 raise
 
     async def compare_and_set(self, saves: Sequence[Save], token: int) -> int:
-        libpq, loop, results = self._libpq, asyncio.get_running_loop(), []
+        libpq, loop = self._libpq, asyncio.get_running_loop()
+        results: list[Any] = []
         with self._reporting():
             libpq.send_query_prepared(*_statement(saves, token))
             while libpq.flush():

@@ -7,21 +7,16 @@ price: should the next key be held, as by a command from before a takeover, this
 import time
 from collections.abc import Callable
 from typing import Self
-from zlib import crc32
 
 from sqlalchemy.exc import DBAPIError
 
 from amends.participant.database import Transaction
-from amends.participant.errors import database_code
 from amends.participant.handling import Handling
 from amends.participant.job import Job
 from amends.participant.transaction import Begun, GuardedConnection
 
 # Then the connection goes back to the pool, which may wish to replace it.
 _LONGEST_SECONDS = 1.0
-# A prepared statement is missing, or is there already: as behind a pooler, such as PgBouncer.
-_PREPARED_AMISS = ("26000", "42P05")
-_UNPREPARED_SECONDS = 600.0
 
 
 class Chain:
@@ -53,20 +48,18 @@ class Chain:
         begun, self._begun = self._begun, None
         if begun is None:
             self._ends_at = time.monotonic() + _LONGEST_SECONDS
-        self._transaction = Transaction(self._handling.database, begun)
+        self._transaction = Transaction(self._handling.database, begun, is_retried=True)
         self._connection = self._transaction.__enter__()
         return self._connection
 
     def commit(self) -> None:
         job = self._take_next()
-        if not (job and (sql := self._handling.first_sql(job))):
+        if not (job and (text := self._handling.first_text(job))):
             self._transaction.commit()
             return
         try:
-            self._begun = self._connection.commit_and_begin(sql, self._prepared(sql, job))
+            self._begun = self._connection.commit_and_begin(text)
         except DBAPIError as error:
-            if database_code(error) in _PREPARED_AMISS:
-                self._handling.database.prepares_from = time.monotonic() + _UNPREPARED_SECONDS
             # Either job's statement may have failed, so the commit is in doubt. As after a lost
             # connection, the job runs again, by itself, and answers what its record says.
             self._connection.invalidate()
@@ -87,15 +80,3 @@ class Chain:
             self._next_job = self._take_job()
             return self._next_job
         return None
-
-    def _prepared(self, sql: str, job: Job) -> str:
-        """The same statement, planned once for each connection. Its first value is the key."""
-        if time.monotonic() < self._handling.database.prepares_from:
-            return sql
-        key = f"'{job.command.key}'"
-        template = sql.replace(key, "$1", 1)
-        name = f"amends_{crc32(template.encode()):x}"
-        if name in (known := self._connection.info):
-            return f"EXECUTE {name}({key})"
-        known[name] = True
-        return f"PREPARE {name} AS {template};EXECUTE {name}({key})"

@@ -5,7 +5,6 @@ event loop inside SQLAlchemy's greenlet bridge: see `threads.py`.
 """
 
 import asyncio
-import math
 import sqlite3
 import threading
 import time
@@ -24,6 +23,7 @@ from sqlalchemy.util import await_only, greenlet_spawn
 from amends._shared.text import one_line
 from amends.participant.errors import SetupError
 from amends.participant.sessions import GuardedSession, PlainSession
+from amends.participant.statements import Planner
 from amends.participant.transaction import Begun, GuardedConnection
 
 T = TypeVar("T")
@@ -90,8 +90,8 @@ class Database:
         )
         self._session_options = {**options, "join_transaction_mode": "rollback_only"}
         # psycopg drops every prepared statement at a rollback, which a shared engine sees often.
-        self.prepares_from = 0.0 if self.owns_engine else math.inf
-        self._reports_status = self.dialect.driver == "psycopg"
+        self.planner = Planner(is_on=self.owns_engine)
+        self.reports_status = self.dialect.driver == "psycopg"
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.
         self._writer = threading.Lock()
         self._async_writers: WeakKeyDictionary[object, asyncio.Lock] = WeakKeyDictionary()
@@ -106,6 +106,10 @@ class Database:
     def transaction(self) -> "Transaction":
         """A context manager for a connection in a new transaction, rolled back unless committed."""
         return Transaction(self)
+
+    def retried_transaction(self) -> "Transaction":
+        """The same, and faster, for work that is repeated after a transient error."""
+        return Transaction(self, is_retried=True)
 
     def session(
         self, connection: GuardedConnection, borrow: Callable[[], Connection] | None = None
@@ -169,9 +173,12 @@ class Database:
 
 
 class Transaction:
-    __slots__ = ("_begun", "_connection", "_database", "_end_turn")
+    __slots__ = ("_begun", "_connection", "_database", "_end_turn", "_is_retried")
 
-    def __init__(self, database: Database, begun: Begun | None = None) -> None:
+    def __init__(
+        self, database: Database, begun: Begun | None = None, *, is_retried: bool = False
+    ) -> None:
+        self._is_retried = is_retried
         self._database = database
         self._begun = begun
         self._connection: GuardedConnection | None = None
@@ -183,7 +190,7 @@ class Transaction:
             self._end_turn = database._take_turn()
         try:
             connection = self._connection = GuardedConnection(
-                database.sync_engine, reports_status=database._reports_status, begun=self._begun
+                database, self._begun, may_prepare=self._is_retried
             )
             connection.begin()
             if database.kind == "sqlite":

@@ -22,6 +22,8 @@ _PLAIN = (AttributeError, ImportError, NameError, ZeroDivisionError)
 
 # Serialization failure and deadlock, on PostgreSQL and on MySQL.
 _RACES = {"40001", "40P01", "1213", "1020"}
+# A prepared statement is missing, or is there already.
+PREPARED_AMISS = {"26000", "42P05"}
 
 
 class SetupError(Exception):
@@ -53,7 +55,7 @@ def database_code(error: DBAPIError) -> str:
 def is_transient(error: BaseException) -> bool:
     """Whether a new database transaction is likely to succeed at once."""
     return isinstance(error, DBAPIError) and (
-        error.connection_invalidated or database_code(error) in _RACES
+        error.connection_invalidated or database_code(error) in _RACES | PREPARED_AMISS
     )
 
 

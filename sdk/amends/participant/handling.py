@@ -21,6 +21,7 @@ from amends.participant.outcomes import Done, Pending, Refuse
 from amends.participant.record import TOMBSTONE, Phase, Record
 from amends.participant.replies import Response, reply
 from amends.participant.settings import Settings
+from amends.participant.statements import Text
 from amends.participant.store import DONE, DONE_WANTING_CONFIRM, Slot, Store
 from amends.participant.threads import Scheduler
 from amends.participant.transaction import GuardedConnection, Loan, Scope
@@ -159,17 +160,15 @@ class Handling:
         job.check_expiry(self.settings.now_ms())
         return slot
 
-    def first_sql(self, job: Job) -> str:
-        """What `claim` will send first, if that can share a message and is unlikely to wait.
-
-        A repeat or an undo may well meet an earlier command that still holds the key.
-        """
+    def first_text(self, job: Job) -> Text | None:
+        """What `claim` will send first, if that can share a message and is unlikely to wait."""
         command = job.command
-        if job.phase is Phase.COMPENSATE or command.HasField("waited"):
-            return ""
-        if job.phase is Phase.CONFIRM:
-            return self.store.finding_sql(command.key)
-        return self.store.claiming_sql(command.key, self.likely_done(job, job.inputs()))
+        if job.phase is not Phase.EXECUTE:
+            return self.store.finding_text(command.key)
+        if command.HasField("waited"):
+            # A repeat may well meet an earlier command that still holds the key.
+            return None
+        return self.store.claiming_text(command.key, self.likely_done(job, job.inputs()))
 
     def likely_done(self, job: Job, inputs: bytes | None) -> Record:
         confirms = job.action is not None and Phase.CONFIRM in job.action.handlers

@@ -25,14 +25,20 @@ def begin(driver: Any) -> str:
     return f"BEGIN ISOLATION LEVEL {level.name.replace('_', ' ')};" if level else "BEGIN;"
 
 
-def send(driver: Any, sql: str, values: Sequence[object] | None = None) -> Any:
-    """Raises what a cursor would. With no `values`, `sql` may hold several statements."""
+def send(driver: Any, sql: str, values: Sequence[object] | None = None, name: str = "") -> Any:
+    """Raises what a cursor would. With no `values`, `sql` may hold several statements.
+
+    With them, `name` is that under which it is prepared, if it is.
+    """
     if values is None:
         result = driver.pgconn.exec_(sql.encode())
     else:
         parameters = [v if v is None or isinstance(v, bytes) else str(v).encode() for v in values]
         formats = [int(isinstance(value, bytes)) for value in values]
-        result = driver.pgconn.exec_params(sql.encode(), parameters, None, formats)
+        if name:
+            result = driver.pgconn.exec_prepared(name.encode(), parameters, formats)
+        else:
+            result = driver.pgconn.exec_params(sql.encode(), parameters, None, formats)
     return checked(driver, result)
 
 

@@ -122,5 +122,5 @@ class Runner:
         handling = self._handling
         if job.action is not None and job.action.is_external:
             return self._external.run(job)
-        begin = chain.itself if chain else handling.database.transaction
+        begin = chain.itself if chain else handling.database.retried_transaction
         return handling.retrying(run_transactional, job, handling, begin)

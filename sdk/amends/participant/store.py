@@ -2,22 +2,20 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ClauseElement, Dialect, bindparam, select
+from sqlalchemy import bindparam, literal_column, select
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
-from amends.participant import libpq, locks
+from amends.participant import locks
 from amends.participant.database import Database
 from amends.participant.record import Record, State
+from amends.participant.statements import WANTS_CONFIRM, Statement, Text, literal
 from amends.participant.tables import steps
 from amends.participant.transaction import GuardedConnection, Scope
-from amends.v1.participant_pb2 import Done
 
-WANTS_CONFIRM = Done(wants_confirm=True).SerializeToString()
 # What most steps store.
 DONE, DONE_WANTING_CONFIRM = Record(State.DONE, b""), Record(State.DONE, WANTS_CONFIRM)
 
@@ -28,64 +26,6 @@ _THIS_KEY = steps.c.step_key == bindparam("this_key")
 
 def new_attempt_id() -> str:
     return os.urandom(16).hex()
-
-
-class Statement:
-    """SQL that is compiled once. Its values go to the driver as they are."""
-
-    def __init__(self, clause: ClauseElement, dialect: Dialect) -> None:
-        self._is_direct = dialect.driver == "psycopg" and not dialect.is_async
-        if self._is_direct:
-            dialect = postgresql.base.PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
-        compiled: Any = clause.compile(dialect=dialect)
-        self._sql = str(compiled)
-        self._order: list[str] | None = compiled.positiontup if compiled.positional else None
-        self._template = re.sub(r"\$\d+", "{}", self._sql)
-
-    def count(self, connection: GuardedConnection, values: dict[str, Any]) -> int:
-        """Run it, and give the number of rows that it changed."""
-        result = self._run(connection, values)
-        changed: int = result.command_tuples if self._is_direct else result.rowcount
-        return changed
-
-    def first(self, connection: GuardedConnection, values: dict[str, Any]) -> Any:
-        result = self._run(connection, values)
-        return libpq.first_row(result) if self._is_direct else result.first()
-
-    def last(self, connection: GuardedConnection, values: dict[str, Any]) -> None:
-        """Run it now or in the commit's own message. Nothing may come between the two."""
-        if sql := self.as_text(values):
-            connection.last_sql = f"{sql};"
-        else:
-            self._run(connection, values)
-
-    def as_text(self, values: dict[str, Any]) -> str:
-        """With its values, to share a message with other statements; or nothing, if it cannot."""
-        if not (self._is_direct and self._order):
-            return ""
-        literals = [_literal(values[name]) for name in self._order]
-        return "" if None in literals else self._template.format(*literals)
-
-    def _run(self, connection: GuardedConnection, values: dict[str, Any]) -> Any:
-        if self._order is None:
-            return connection.exec_driver_sql(self._sql, values)
-        if sql := self.as_text(values):
-            return connection.send_text(sql)
-        ordered = [values[name] for name in self._order]
-        if not self._is_direct:
-            return connection.exec_driver_sql(self._sql, tuple(ordered))
-        return connection.send_with(self._sql, ordered)
-
-
-def _literal(value: object) -> str | None:
-    """None for anything that may be a payload, which must stay out of the server's log."""
-    if isinstance(value, str):
-        return f"'{value}'" if libpq.is_plain(value) else None
-    if isinstance(value, bytes):
-        return f"E'\\\\x{value.hex()}'" if value in (b"", WANTS_CONFIRM) else None
-    if value is None:
-        return "NULL"
-    return str(value) if isinstance(value, int) else None
 
 
 class Slot:
@@ -131,20 +71,23 @@ class Store:
     def __init__(self, database: Database) -> None:
         self._dialect = database.dialect
         self._kind = database.kind
-        columns = (steps.c[name] for name in _FIELDS)
-        self._select = Statement(select(*columns).where(_THIS_KEY).with_for_update(), self._dialect)
+        found = select(*(steps.c[name] for name in _FIELDS)).where(_THIS_KEY)
+        self._select = Statement(found.with_for_update(), self._dialect)
+        # It never waits, so it can travel with another step's commit.
+        self._glance = Statement(found.with_for_update(skip_locked=True), self._dialect)
         self._insert_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_insert)
         self.update_of: Callable[[tuple[str, ...]], Statement] = cache(self._compile_update)
-        # The text before and after the key.
-        self._usual_claims = {
-            likely: insert.as_text(values).partition("THE-KEY")[::2]
-            for likely in (DONE, DONE_WANTING_CONFIRM)
-            for insert, values in [self._insertion("THE-KEY", likely)]
-        }
+        self._usual_claims: dict[Record, Statement] = {}
+        if self._glance.is_direct:
+            for likely in (DONE, DONE_WANTING_CONFIRM):
+                fixed: dict[str, Any] = {
+                    n: literal_column(literal(v)) for n, v in _differences(likely, _BLANK).items()
+                }
+                self._usual_claims[likely] = self._compile_insert(("step_key",), **fixed)
 
     def find(self, connection: GuardedConnection, key: str) -> Slot:
         """Lock the key's record, if it has one."""
-        record = self._read(connection, key)
+        record = self._read_if_free(connection, key) or self._read(connection, key)
         return Slot(self, connection, key, record, record)
 
     def claim(
@@ -159,10 +102,14 @@ class Store:
             # These databases can commit behind our back, as MySQL does at any DDL. What is then
             # left behind must read as an interrupted attempt, not as a result.
             likely = Record(State.ATTEMPTING, inputs=likely.inputs, attempt=new_attempt_id())
-        elif is_new and (sql := self.claiming_sql(key, likely)):
-            if connection.send_text(sql).command_tuples == 1:
+        elif is_new and (text := self.claiming_text(key, likely)):
+            if connection.send_text(text).command_tuples == 1:
                 return Slot(self, connection, key, None, likely)
             is_new = False
+        elif not is_new and self._glance.is_direct:
+            if (row := self._read_if_free(connection, key)) is not None:
+                return Slot(self, connection, key, row, row)
+            is_new = True
         insert, values = self._insertion(key, likely)
         if self._kind == "mysql":
             # Never read first: locking a missing row locks the gap around it, and then inserts of
@@ -177,14 +124,14 @@ class Store:
                 return Slot(self, connection, key, row, row)
             is_new = True
 
-    def finding_sql(self, key: str) -> str:
-        """The first statement of `find`, if it can share a message."""
-        return self._select.as_text({"this_key": key})
+    def finding_text(self, key: str) -> Text | None:
+        """The first statement for a key that is probably not new, if it can share a message."""
+        return self._glance.as_text({"this_key": key})
 
-    def claiming_sql(self, key: str, likely: Record) -> str:
-        """The same for `claim`, of a key that is probably new."""
-        before, after = self._usual_claims.get(likely, ("", ""))
-        return before + key + after if before and libpq.is_plain(key) else ""
+    def claiming_text(self, key: str, likely: Record) -> Text | None:
+        """The same for a key that is probably new."""
+        statement = self._usual_claims.get(likely)
+        return (statement, (quoted,)) if statement and (quoted := literal(key)) else None
 
     def renew(self, connection: GuardedConnection, key: str, attempt: str, until_ms: int) -> None:
         current = steps.update().where(steps.c.step_key == key, steps.c.attempt == attempt)
@@ -204,25 +151,16 @@ class Store:
         return self._insert_of(tuple(values)), values
 
     def _read(self, connection: GuardedConnection, key: str) -> Record | None:
-        row = self._select.first(connection, {"this_key": key})
-        if row is None:
-            return None
-        state, answer, inputs, progress, attempt, until_ms, interrupted, undone, names = row
-        return Record(
-            State(state),
-            # psycopg2 gives memoryviews.
-            None if answer is None else bytes(answer),
-            None if inputs is None else bytes(inputs),
-            None if progress is None else bytes(progress),
-            attempt,
-            until_ms,
-            bool(interrupted),
-            bool(undone),
-            tuple(json.loads(names)) if names else (),
-        )
+        return _record(self._select.first(connection, {"this_key": key}))
 
-    def _compile_insert(self, names: tuple[str, ...]) -> Statement:
-        values: dict[str, Any] = {name: bindparam(name) for name in names}
+    def _read_if_free(self, connection: GuardedConnection, key: str) -> Record | None:
+        """None proves nothing: another command may hold the key."""
+        if not self._glance.is_direct:
+            return None
+        return _record(self._glance.first(connection, {"this_key": key}))
+
+    def _compile_insert(self, names: tuple[str, ...], **fixed: Any) -> Statement:
+        values = {**fixed, **{name: bindparam(name) for name in names}}
         if self._kind == "mysql":
             # Unlike INSERT IGNORE, this takes an exclusive lock on a duplicate, and hides no error.
             upsert = mysql.insert(steps).values(values)
@@ -233,6 +171,24 @@ class Store:
     def _compile_update(self, names: tuple[str, ...]) -> Statement:
         values: dict[str, Any] = {name: bindparam(name) for name in names}
         return Statement(steps.update().where(_THIS_KEY).values(values), self._dialect)
+
+
+def _record(row: Any) -> Record | None:
+    if row is None:
+        return None
+    state, answer, inputs, progress, attempt, until_ms, interrupted, undone, names = row
+    return Record(
+        State(state),
+        # psycopg2 gives memoryviews.
+        None if answer is None else bytes(answer),
+        None if inputs is None else bytes(inputs),
+        None if progress is None else bytes(progress),
+        attempt,
+        until_ms,
+        bool(interrupted),
+        bool(undone),
+        tuple(json.loads(names)) if names else (),
+    )
 
 
 def _differences(record: Record, row: tuple[object, ...]) -> dict[str, Any]:

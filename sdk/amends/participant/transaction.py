@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from sqlalchemy import Connection, Engine, PoolProxiedConnection, RootTransaction, TextClause
+from sqlalchemy import Connection, PoolProxiedConnection, RootTransaction, TextClause
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from amends.participant import libpq
-from amends.participant.errors import CommandError
+from amends.participant.errors import PREPARED_AMISS, CommandError
 from amends.participant.sessions import GuardedSession, session_ended
+from amends.participant.statements import Statement, Text
 
 if TYPE_CHECKING:
     from amends.participant.database import Database
@@ -31,7 +32,7 @@ class Begun(NamedTuple):
     """A transaction that was begun in the same message as the commit before it."""
 
     pooled: PoolProxiedConnection
-    first_sql: str
+    first_text: Text
     first_result: Any
 
 
@@ -41,42 +42,56 @@ class GuardedConnection(Connection):
     A subclass, since event listeners would slow down every statement.
     """
 
-    def __init__(self, engine: Engine, *, reports_status: bool, begun: Begun | None = None) -> None:
+    def __init__(self, database: "Database", begun: Begun | None, *, may_prepare: bool) -> None:
+        engine = database.sync_engine
         # False spares joining the engine's listeners, where it has none.
         has_events = None if engine._has_events else False
         super().__init__(engine, begun.pooled if begun else None, has_events)
-        self._reports_status = reports_status
+        self._reports_status = database.reports_status
+        self._planner, self._may_prepare = database.planner, may_prepare
         self._lent: RootTransaction | None = None
         self._begun = begun
+        self._has_committed = False
         # Statements that travel with the commit, before it and after it.
         self.last_sql = self._next_sql = ""
         self._next_result: Any = None
         # psycopg's connection, where `libpq` can be used on it.
         self.direct: Any = None
-        if reports_status and not engine.dialect.is_async:
+        if database.reports_status and not database.is_async:
             self.direct = self.connection.dbapi_connection
 
-    def _send(self, sql: str, values: Sequence[object] | None = None) -> Any:
+    def _send(self, sql: str, values: Sequence[object] | None = None, name: str = "") -> Any:
         """`libpq.send`, with failures reported as those of any other statement."""
         if not (self.in_transaction() and self._holds_direct()):
             raise _lost()
         try:
-            return libpq.send(self.direct, sql, values)
+            return libpq.send(self.direct, sql, values, name)
         except BaseException as error:
+            if getattr(error, "sqlstate", None) in PREPARED_AMISS:
+                self._planner.pause()
             self._handle_dbapi_exception(error, sql, None, None, None)
 
-    def send_text(self, sql: str) -> Any:
+    def send_text(self, text: Text) -> Any:
         """With the transaction's BEGIN in the same message, if that is still to come."""
-        if (begun := self._begun) is not None and begun.first_sql == sql:
+        if (begun := self._begun) is not None and begun.first_text == text:
             self._begun = None
             return begun.first_result
-        return self._send(self._beginning() + sql)
+        return self._send(self._beginning() + self.sql_of(text))
 
-    def send_with(self, sql: str, values: Sequence[object]) -> Any:
+    def send_with(self, statement: Statement, values: Sequence[object]) -> Any:
         """A statement with parameters needs a message of its own."""
         if beginning := self._beginning():
             self._send(beginning)
-        return self._send(sql, values)
+        return self._send(statement.sql, values, statement.name if self._prepare(statement) else "")
+
+    def sql_of(self, text: Text) -> str:
+        statement, literals = text
+        if self._prepare(statement):
+            return f"EXECUTE {statement.name}({','.join(literals)})"
+        return statement.template.format(*literals)
+
+    def _prepare(self, statement: Statement) -> bool:
+        return self._may_prepare and self._planner.prepare(statement, self.info, self._send)
 
     def _beginning(self) -> str:
         if self._begun is not None:
@@ -86,11 +101,11 @@ class GuardedConnection(Connection):
         is_idle = self.direct.pgconn.transaction_status == libpq.IDLE
         return libpq.begin(self.direct) if is_idle else ""
 
-    def commit_and_begin(self, sql: str, sent_as: str) -> Begun:
+    def commit_and_begin(self, text: Text) -> Begun:
         """Needs `is_direct_and_healthy`. The result owns the connection, which this gives up."""
-        self._next_sql = libpq.begin(self.direct) + sent_as
+        self._next_sql = libpq.begin(self.direct) + self.sql_of(text)
         self.commit()
-        begun = Begun(self.connection, sql, self._next_result)
+        begun = Begun(self.connection, text, self._next_result)
         self.direct = self._dbapi_connection = None
         super().close()
         return begun
@@ -137,6 +152,8 @@ class GuardedConnection(Connection):
                 libpq.send(self.direct, "ROLLBACK", None)
             except self.dialect.loaded_dbapi.Error:
                 self.invalidate()
+        elif self._holds_direct() and not self._has_committed:
+            self._planner.doubt(self.info)
         super().close()
 
     def is_direct_and_healthy(self) -> bool:
@@ -196,6 +213,7 @@ class GuardedConnection(Connection):
         elif self.last_sql:
             self._send(self.last_sql)
         super()._commit_impl()
+        self._has_committed = True
 
 
 class Loan:
@@ -240,6 +258,10 @@ class Loan:
         if self._async_session is None:
             self._async_session = self._database.async_session(self.session())
         return self._async_session
+
+    @property
+    def is_unused(self) -> bool:
+        return self._session is None and not self._is_lent
 
     def in_savepoint(self) -> bool:
         in_session = self._session is not None and self._session.in_nested_transaction()
