@@ -1,6 +1,7 @@
 """A batch of saves on PostgreSQL: one statement, sent straight through libpq."""
 
 import asyncio
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
@@ -94,6 +95,12 @@ def _statement(saves: Sequence[Save], token: int) -> tuple[bytes, list[object], 
     return shape.name(), [to_json(rows), b"%d" % token, to_json(places), data], _PARAMETER_FORMATS
 
 
+def _close(pooled: Any, driver: Any) -> None:
+    # First, or the pool would try a rollback, and wait for a server that may be frozen.
+    pooled.invalidate()
+    driver.close()
+
+
 class PostgresLine(Line):
     def __init__(self, engine: sa.Engine) -> None:
         self._failure = engine.dialect.loaded_dbapi.Error
@@ -101,7 +108,8 @@ class PostgresLine(Line):
             pooled: Any = engine.raw_connection()
             self._driver = pooled.driver_connection
             pooled.detach()
-            self._pooled = pooled
+            # Also for a line that opens after its node has stopped waiting for it.
+            self._close = weakref.finalize(self, _close, pooled, self._driver)
             self._libpq = self._driver.pgconn
             try:
                 for shape in map(_Shape._make, product((False, True), repeat=3)):
@@ -133,7 +141,7 @@ class PostgresLine(Line):
             return int(checked(self._driver, result).get_value(0, 0))
 
     def close(self) -> None:
-        self._pooled.invalidate()
+        self._close()
 
     async def _wait(self, watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
         socket, ready = self._libpq.socket, asyncio.Event()

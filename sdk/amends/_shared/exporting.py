@@ -73,9 +73,9 @@ def _exporter(name: str) -> "SpanExporter":
     if name != "otlp":
         raise ValueError(f"OTEL_TRACES_EXPORTER names {name!r}. Use otlp, console or none.")
     if otlp_protocol("TRACES") == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+        from amends._shared.span_exporter import PatternExporter
 
-        return over_grpc.OTLPSpanExporter()
+        return PatternExporter()
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
     return over_http.OTLPSpanExporter()

@@ -40,7 +40,10 @@ def parent_context(traceparent: str, tracestate: str = "") -> Context:
     batch belongs to another transaction."""
     if not traceparent:
         return Context()
-    return _W3C.extract({"traceparent": traceparent, "tracestate": tracestate}, Context())
+    headers = {"traceparent": traceparent}
+    if tracestate:
+        headers["tracestate"] = tracestate
+    return _W3C.extract(headers, Context())
 
 
 def trace_fields(span: trace.Span | None = None) -> tuple[str, str]:

@@ -14,7 +14,7 @@ def one_line(text: str, limit: int = MAX_TEXT_CHARS) -> str:
     """Text that is safe in a log line, a terminal, a status and a database column."""
     if len(text) > limit:
         text = text[: limit - 1] + "…"
-    return UNPRINTABLE.sub(" ", text)
+    return text if text.isprintable() else UNPRINTABLE.sub(" ", text)
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:
