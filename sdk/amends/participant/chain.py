@@ -30,6 +30,7 @@ class Chain:
         self._take_job = take_job
         self._next_job: Job | None = None
         self._begun: Begun | None = None
+        self._is_chained = False
         self._ends_at = 0.0
 
     def itself(self) -> Self:
@@ -46,6 +47,7 @@ class Chain:
 
     def __enter__(self) -> GuardedConnection:
         begun, self._begun = self._begun, None
+        self._is_chained = begun is not None
         if begun is None:
             self._ends_at = time.monotonic() + _LONGEST_SECONDS
         self._transaction = Transaction(self._handling.database, begun, is_retried=True)
@@ -75,7 +77,7 @@ class Chain:
             self._next_job is None
             and self._connection.is_direct_and_healthy()
             and time.monotonic() < self._ends_at
-            and handling.database.can_spare(handling.settings.workers)
+            and (self._is_chained or handling.database.can_spare(handling.settings.workers))
         ):
             self._next_job = self._take_job()
             return self._next_job

@@ -86,10 +86,15 @@ class PlainSession(GuardedSession):
     def _needs_orm(self, statement: object) -> bool:
         if not isinstance(statement, TextClause) or super().in_transaction():
             return True
-        events = self.dispatch
+        # Made on first use, which a listener of this very session has caused.
+        events = vars(self).get("dispatch") or _COMMON_EVENTS
         return bool(
             events.do_orm_execute
             or events.after_begin
             or events.after_transaction_create
             or events.after_transaction_end
         )
+
+
+# It shows the listeners of the classes, whenever they are added.
+_COMMON_EVENTS = PlainSession().dispatch
