@@ -28,12 +28,12 @@ from tests.support.waiting import wait_until
 pytestmark = only("postgres")
 
 
-@pytest.fixture
-def rig(storage, monkeypatch):
+@pytest.fixture(params=["url", "async_url"])
+def rig(request, storage, monkeypatch):
     """With one worker, so that the rest of a batch queues, in order."""
     monkeypatch.setattr(chain, "_LONGEST_SECONDS", LONG)
     monkeypatch.setattr(statements, "_SEARCH_PLAN_SECONDS", LONG)
-    with Rig(storage, storage.url, workers=1) as made:
+    with Rig(storage, getattr(storage, request.param), workers=1) as made:
         yield made
         wait_until(lambda: storage.open_transactions() == 0, "every transaction to end")
 
@@ -121,6 +121,7 @@ def test_a_search_is_planned_again_as_the_table_grows(rig, sent, monkeypatch):
 
 
 @pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("rig", ["url"], indirect=True)
 def test_lost_prepared_statements_do_not_repeat_an_external_effect(rig, writes):
     calls = []
 

@@ -1,8 +1,7 @@
 """A batch of saves on PostgreSQL: one statement, sent straight through libpq."""
 
-import asyncio
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from operator import attrgetter
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from pydantic_core import to_json
 
-from amends._shared.postgres import checked
+from amends._shared.postgres import checked, last_result
 from amends_coordinator.core.records import Row, Save
 from amends_coordinator.store.backend import CHANGING_FIELDS, Line
 from amends_coordinator.store.tables import transactions
@@ -121,35 +120,19 @@ class PostgresLine(Line):
                 raise
 
     async def compare_and_set(self, saves: Sequence[Save], token: int) -> int:
-        libpq, loop = self._libpq, asyncio.get_running_loop()
-        results: list[Any] = []
         with self._reporting():
-            libpq.send_query_prepared(*_statement(saves, token))
-            while libpq.flush():
-                await self._wait(loop.add_writer, loop.remove_writer)
-            while True:
-                while libpq.is_busy():
-                    await self._wait(loop.add_reader, loop.remove_reader)
-                    libpq.consume_input()
-                if (result := libpq.get_result()) is None:
-                    return int(results[0].get_value(0, 0))
-                results.append(checked(self._driver, result))
+            self._libpq.send_query_prepared(*_statement(saves, token))
+            return self._count(await last_result(self._libpq))
 
     def compare_and_set_blocking(self, saves: Sequence[Save], token: int) -> int:
         with self._reporting():
-            result = self._libpq.exec_prepared(*_statement(saves, token))
-            return int(checked(self._driver, result).get_value(0, 0))
+            return self._count(self._libpq.exec_prepared(*_statement(saves, token)))
 
     def close(self) -> None:
         self._close()
 
-    async def _wait(self, watch: Callable[..., None], unwatch: Callable[[int], object]) -> None:
-        socket, ready = self._libpq.socket, asyncio.Event()
-        watch(socket, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            unwatch(socket)
+    def _count(self, result: Any) -> int:
+        return int(checked(self._driver, result).get_value(0, 0))
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

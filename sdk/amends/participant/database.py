@@ -91,7 +91,6 @@ class Database:
         self._session_options = {**options, "join_transaction_mode": "rollback_only"}
         # psycopg drops every prepared statement at a rollback, which a shared engine sees often.
         self.planner = Planner(is_on=self.owns_engine)
-        self.reports_status = self.dialect.driver == "psycopg"
         # SQLite has one writer. Its own way to wait for a turn is to sleep and try again.
         self._writer = threading.Lock()
         self._async_writers: WeakKeyDictionary[object, asyncio.Lock] = WeakKeyDictionary()

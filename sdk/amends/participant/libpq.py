@@ -1,14 +1,16 @@
-"""The SDK's own statements on a sync psycopg connection, sent through psycopg's libpq wrapper.
+"""The SDK's own statements on a psycopg connection, sent through psycopg's libpq wrapper.
 
 A cursor gives up the interpreter lock several times for each round trip, and sends BEGIN in a round
-trip of its own. Here a new step's BEGIN and claim travel together, in one blocking call.
+trip of its own. Here a new step's BEGIN and claim travel together, in one call.
 """
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from amends._shared.postgres import checked
+from sqlalchemy.util import await_only
+
+from amends._shared.postgres import checked, last_result
 
 # libpq's transaction states.
 IDLE, HEALTHY = 0, 2
@@ -30,16 +32,19 @@ def send(driver: Any, sql: str, values: Sequence[object] | None = None, name: st
 
     With them, `name` is that under which it is prepared, if it is.
     """
+    libpq, is_async = driver.pgconn, hasattr(driver, "__aenter__")
     if values is None:
-        result = driver.pgconn.exec_(sql.encode())
+        result = (libpq.send_query if is_async else libpq.exec_)(sql.encode())
     else:
         parameters = [v if v is None or isinstance(v, bytes) else str(v).encode() for v in values]
         formats = [int(isinstance(value, bytes)) for value in values]
         if name:
-            result = driver.pgconn.exec_prepared(name.encode(), parameters, formats)
+            run = libpq.send_query_prepared if is_async else libpq.exec_prepared
+            result = run(name.encode(), parameters, formats)
         else:
-            result = driver.pgconn.exec_params(sql.encode(), parameters, None, formats)
-    return checked(driver, result)
+            run = libpq.send_query_params if is_async else libpq.exec_params
+            result = run(sql.encode(), parameters, None, formats)
+    return checked(driver, await_only(last_result(libpq)) if is_async else result)
 
 
 def first_row(result: Any) -> list[object] | None:

@@ -1,4 +1,4 @@
-"""The SDK's own SQL: compiled once, and on sync psycopg planned once for each connection."""
+"""The SDK's own SQL: compiled once, and on psycopg planned once for each connection."""
 
 import math
 import re
@@ -29,7 +29,7 @@ class Statement:
     """Its values go to the driver as they are."""
 
     def __init__(self, clause: ClauseElement, dialect: Dialect) -> None:
-        self.is_direct = dialect.driver == "psycopg" and not dialect.is_async
+        self.is_direct = dialect.driver == "psycopg"
         if self.is_direct:
             dialect = postgresql.base.PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
         compiled: Any = clause.compile(dialect=dialect)

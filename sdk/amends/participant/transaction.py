@@ -47,7 +47,6 @@ class GuardedConnection(Connection):
         # False spares joining the engine's listeners, where it has none.
         has_events = None if engine._has_events else False
         super().__init__(engine, begun.pooled if begun else None, has_events)
-        self._reports_status = database.reports_status
         self._planner, self._may_prepare = database.planner, may_prepare
         self._lent: RootTransaction | None = None
         self._begun = begun
@@ -55,10 +54,10 @@ class GuardedConnection(Connection):
         # Statements that travel with the commit, before it and after it.
         self.last_sql = self._next_sql = ""
         self._next_result: Any = None
-        # psycopg's connection, where `libpq` can be used on it.
-        self.direct: Any = None
-        if database.reports_status and not database.is_async:
-            self.direct = self.connection.dbapi_connection
+        pooled = self.connection
+        self._adapted = pooled.dbapi_connection
+        # psycopg's connection, on which `libpq` can be used. None for other drivers.
+        self.direct: Any = pooled.driver_connection if self.dialect.driver == "psycopg" else None
 
     def _send(self, sql: str, values: Sequence[object] | None = None, name: str = "") -> Any:
         """`libpq.send`, with failures reported as those of any other statement."""
@@ -111,7 +110,7 @@ class GuardedConnection(Connection):
         return begun
 
     def lend(self) -> None:
-        if not self._reports_status:
+        if self.direct is None:
             # Whatever ends the transaction, such as a deadlock that the handler swallows,
             # takes this savepoint with it.
             super().exec_driver_sql("SAVEPOINT amends_handler")
@@ -122,10 +121,9 @@ class GuardedConnection(Connection):
         lent, self._lent = self._lent, None
         if lent is None or not lent.is_active or self.invalidated:
             raise _lost()
-        if self._reports_status:
+        if self.direct is not None:
             # After a failed statement, PostgreSQL answers COMMIT by rolling back, with no error.
-            driver: Any = self.connection.driver_connection
-            if driver is None or driver.pgconn.transaction_status != libpq.HEALTHY:
+            if not self._holds_direct() or self.direct.pgconn.transaction_status != libpq.HEALTHY:
                 raise _lost()
             return
         try:
@@ -153,6 +151,7 @@ class GuardedConnection(Connection):
             except self.dialect.loaded_dbapi.Error:
                 self.invalidate()
         elif self._holds_direct() and not self._has_committed:
+            # psycopg rolls back, or has done so.
             self._planner.doubt(self.info)
         super().close()
 
@@ -170,7 +169,7 @@ class GuardedConnection(Connection):
         return (
             self.direct is not None
             and pooled is not None
-            and pooled.dbapi_connection is self.direct
+            and pooled.dbapi_connection is self._adapted
         )
 
     def begin(self) -> RootTransaction:
