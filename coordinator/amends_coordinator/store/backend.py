@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Engine, Table
+from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam
 
 from amends_coordinator.core.records import Row, Save
+from amends_coordinator.store.tables import transactions
 
 CHANGING_FIELDS = Row._fields[: Row._fields.index("id")]
 
@@ -33,6 +34,8 @@ class Backend(ABC):
     lanes: int
     # The database's own time, in milliseconds.
     clock: ColumnElement[int]
+    # A transaction's id is in the list that the parameter "ids" gives.
+    among_ids: ColumnElement[bool] = transactions.c.id.in_(bindparam("ids", expanding=True))
     # It blocks. None where the database is no server.
     open_line: Callable[[], Line] | None = None
 

@@ -19,10 +19,8 @@ _t = transactions.c
 _IDS_PER_QUERY = 500
 _LOAD_BYTES = 32 * MIB
 
-_AMONG_IDS = _t.id.in_(sa.bindparam("ids", expanding=True))
 ALL_ROWS = sa.select(*(_t[name] for name in Row._fields))
-_ROWS = ALL_ROWS.where(_AMONG_IDS)
-_STAMPS = sa.select(_t.id, _t.version, _t.token).where(_AMONG_IDS)
+_STAMPS = sa.select(_t.id, _t.version, _t.token)
 _LIMIT = sa.bindparam("limit", type_=sa.Integer)
 _BLOCKED = (
     sa.select(_t.id).where(_t.blocked_on.in_(sa.bindparam("names", expanding=True))).limit(_LIMIT)
@@ -65,9 +63,9 @@ class Log:
         with self.backend.engine.connect() as connection:
             return connection.execute(query, values).all()
 
-    def change(self, statement: sa.Executable) -> None:
+    def change(self, statement: sa.Executable, **values: object) -> None:
         with self.backend.writing() as connection:
-            connection.execute(statement)
+            connection.execute(statement, values)
 
     def write(self, saves: Sequence[Save], token: int) -> set[str]:
         """Save in one commit, and give the ids that lost their compare-and-set (C5).
@@ -88,7 +86,7 @@ class Log:
         """None for an unknown id. Ids past a budget of bytes are left out: ask for them again."""
         found: dict[str, Record | None] = dict.fromkeys(ids)
         budget = _LOAD_BYTES
-        for row in map(Row._make, self._among(_ROWS, ids)):
+        for row in map(Row._make, self._among(ALL_ROWS, ids)):
             if not row.part_count:
                 found[row.id] = Record(row, row.tail)
             elif budget <= 0:
@@ -116,8 +114,8 @@ class Log:
         is_due = (_t.due_ms <= sa.bindparam("now")) & (_t.holder.is_(None) | is_orphan)
         return sa.select(_t.id).where(is_due).order_by(_t.due_ms).limit(_LIMIT)
 
-    def _among(self, query: sa.Executable, ids: Collection[str]) -> Iterator[sa.Row[Any]]:
-        listed = list(ids)
+    def _among(self, rows: sa.Select[Any], ids: Collection[str]) -> Iterator[sa.Row[Any]]:
+        query, listed = rows.where(self.backend.among_ids), list(ids)
         for first in range(0, len(listed), _IDS_PER_QUERY):
             yield from self.read(query, ids=listed[first : first + _IDS_PER_QUERY])
 

@@ -13,6 +13,7 @@ from amends_coordinator.core.records import Save
 from amends_coordinator.store.backend import Backend
 from amends_coordinator.store.errors import LogError
 from amends_coordinator.store.postgres_saves import PostgresLine
+from amends_coordinator.store.tables import transactions
 
 _MIGRATION_LOCK = int.from_bytes(b"amends")
 
@@ -36,6 +37,8 @@ class Postgres(Backend):
     is_shared = True
     lanes = 2
     clock = sa.literal_column("CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)")
+    # One parameter, since hundreds take longer to prepare than their rows take to find.
+    among_ids = transactions.c.id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
 
     def __init__(self, url: sa.URL) -> None:
         if find_spec("psycopg") is None:

@@ -23,11 +23,9 @@ def expired(log: Log, before_ms: int, limit: int) -> list[Record]:
 def delete(log: Log, ids: Collection[str], before_ms: int) -> None:
     # An id can be in use again, if another node deleted its first transaction meanwhile.
     is_expired = sa.func.coalesce(_t.retained_ms, before_ms) < before_ms
-    log.change(sa.delete(transactions).where(_t.id.in_(ids), is_expired))
+    log.change(sa.delete(transactions).where(log.backend.among_ids, is_expired), ids=list(ids))
 
 
 def put_off(log: Log, ids: Collection[str], retained_ms: int) -> None:
-    is_finished = _t.finished_ms.is_not(None)
-    log.change(
-        sa.update(transactions).where(_t.id.in_(ids), is_finished).values(retained_ms=retained_ms)
-    )
+    finished = sa.update(transactions).where(log.backend.among_ids, _t.finished_ms.is_not(None))
+    log.change(finished.values(retained_ms=retained_ms), ids=list(ids))
