@@ -9,9 +9,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import grpc
 import pytest
 
+from amends._shared import streams
 from amends.v1 import participant_pb2 as wire
 from amends.v1 import participant_pb2_grpc as rpc
-from amends_coordinator.runtime import streams
 from amends_coordinator.runtime.channel import Channel
 from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.settings import ParticipantSettings

@@ -114,6 +114,39 @@ def test_a_failed_statement_does_not_stop_the_preparing(rig, sent):
     assert sent[-4:] == ["SELECT", "PREPARE", "BEGIN EXECUTE", "COMMIT"]
 
 
+def test_a_savepoint_s_rollback_does_not_run_the_handler_again(rig):
+    runs = []
+
+    @rig.bank.transactional("pay", read_only=True)
+    def pay(ctx):
+        runs.append(ctx.key)
+        # Enough for psycopg to prepare it, and so to drop all statements at the rollback.
+        for _ in range(8):
+            write(ctx.session, "x")
+        if ctx.key == "b.0":
+            savepoint = ctx.session.begin_nested()
+            write(ctx.session, "undone")
+            savepoint.rollback()
+        return "an output"
+
+    assert run(rig, execute("a.0"), execute("b.0"), execute("c.0")) == ["done"] * 3
+    assert runs == ["a.0", "b.0", "c.0"]
+
+
+def test_a_pooler_that_hangs_up_on_a_prepared_name_fails_no_step(rig, monkeypatch):
+    send = libpq.send
+
+    def hanging_up(driver, sql, values, name=""):
+        if name:
+            return send(driver, "SELECT pg_terminate_backend(pg_backend_pid())", None)
+        return send(driver, sql, values)
+
+    monkeypatch.setattr(libpq, "send", hanging_up)
+    rig.add_pay()
+    assert rig.says(execute("a.0", payload="an output")) == "done"
+    assert rig.effects() == ["pay a.0"]
+
+
 def test_a_search_is_planned_again_as_the_table_grows(rig, sent, monkeypatch):
     monkeypatch.setattr(statements, "_SEARCH_PLAN_SECONDS", 0)
     assert [rig.says(compensate("a.0")) for _ in range(2)] == ["nothing_to_undo"] * 2

@@ -1,6 +1,7 @@
 """Serves the service over gRPC, with health and reflection."""
 
 import re
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -112,6 +113,23 @@ class Server:
             except Rejected as rejection:
                 _turn_down(context, rejection)
 
+        async def batches(messages: AsyncIterator[bytes], context: Context) -> None:
+            try:
+                self._identify(context)
+                count = 0
+                async for data in messages:
+                    before = count
+                    async with aclosing(call(*admit(data, context), count)) as responses:
+                        async for response in responses:
+                            count += len(response.replies)
+                            await context.write(response)
+                    if count == before:
+                        await context.write(api.ExchangeResponse())
+            except Rejected as rejection:
+                _turn_down(context, rejection)
+
+        if method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(batches, None, serialize)
         if method.server_streaming:
             return grpc.unary_stream_rpc_method_handler(streaming, None, serialize)
         return grpc.unary_unary_rpc_method_handler(unary, None, serialize)

@@ -1,8 +1,11 @@
 """The contract's calls, apart from gRPC, so that the dashboard and tests share them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import builtins
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
+from itertools import chain, repeat
+from typing import Any, TypeVar
 
 from google.protobuf.duration_pb2 import Duration
 
@@ -20,6 +23,10 @@ from amends_coordinator.runtime.node import Node
 from amends_coordinator.runtime.waiters import Condition, Result, Waiter, at_once, is_finished
 from amends_coordinator.store import cluster, listing
 
+T = TypeVar("T")
+Deliver = Callable[[Result], None]
+# Takes a call's request, and gives the waiter that will deliver its result.
+Begin = Callable[[Any, Principal, Deliver], Waiter]
 Change = Callable[[Transaction, int], None]
 _NO_WAIT = Duration()
 _NO_OUTPUTS = pb.View(max_output_bytes=0)
@@ -35,35 +42,24 @@ class Service:
     async def start(self, request: api.StartRequest, who: Principal) -> api.StartResponse:
         if refusal := self._desk.shed(request):
             raise Rejected(refusal.reason, str(refusal))
-        answer = _Answer()
-        waiter = self._begin_start(request, who, answer.deliver)
-        return api.StartResponse(transaction=await self._outcome(waiter, answer))
+        return api.StartResponse(transaction=await self._answer(self._begin_start, request, who))
 
-    async def start_batch(
+    def start_batch(
         self, request: api.StartBatchRequest, who: Principal
     ) -> AsyncIterator[api.StartBatchResponse]:
-        if len(request.starts) > MAX_BATCH_ITEMS:
-            raise Rejected(Reason.INVALID_REQUEST, f"A batch has at most {MAX_BATCH_ITEMS} starts.")
-        results, waiters, refusals = BatchResults(len(request.starts)), [], {}
-        try:
-            for index, start in enumerate(request.starts):
-                if refusal := self._desk.shed(start):
-                    refusals[index] = refusal
-                    continue
-                try:
-                    waiters.append(self._begin_start(start, who, partial(results.add, index)))
-                except Rejected as rejection:
-                    results.add(index, rejection)
-            if 0 < len(refusals) == len(request.starts):
-                # A result for each would take a flooded node more time than its real work.
-                raise Rejected(refusals[0].reason, str(refusals[0]))
-            for index, refusal in refusals.items():
-                results.add(index, refusal)
-            while results.remaining:
-                yield await results.take()
-        finally:
-            for waiter in waiters:
-                self._waiters.remove(waiter)
+        return self._answer_batch(api.StartBatchResponse, "results", who, request.starts)
+
+    def exchange(
+        self, request: api.ExchangeRequest, who: Principal, first_index: int
+    ) -> AsyncIterator[api.ExchangeResponse]:
+        """One of a call's batches."""
+        others: builtins.list[tuple[Begin, Any]] = [
+            (self._begin_extend, each) for each in request.extends
+        ]
+        others += [(self._begin_commit, each) for each in request.commits]
+        return self._answer_batch(
+            api.ExchangeResponse, "replies", who, request.starts, others, first_index
+        )
 
     async def get(self, request: api.GetRequest, who: Principal) -> api.GetResponse:
         return api.GetResponse(
@@ -88,25 +84,14 @@ class Service:
         return await self._node.queries.run(listing.list_transactions, self._node.log, request)
 
     async def extend(self, request: api.ExtendRequest, who: Principal) -> api.ExtendResponse:
-        if len(request.steps) > MAX_STEPS:
-            raise Rejected(Reason.INVALID_PLAN, f"A plan has at most {MAX_STEPS:,} steps.")
-        names = [Step(0, spec).name for spec in request.steps]
-        answer = _Answer()
-        waiter = self._waiter(request.id, who, request.view, request.wait, answer.deliver)
-        waiter.change = lambda tx, now: requests.extend(
-            tx, request.steps, self._desk.participants, now
-        )
-        waiter.only = names
-        if waiter.until is is_finished:
-            waiter.until, waiter.is_urgent = _have_settled(names), True
-        self._desk.submit(waiter)
-        return api.ExtendResponse(transaction=await self._outcome(waiter, answer))
+        return api.ExtendResponse(transaction=await self._answer(self._begin_extend, request, who))
 
     async def commit(self, request: api.CommitRequest, who: Principal) -> api.CommitResponse:
-        return api.CommitResponse(transaction=await self._decide(requests.commit, request, who))
+        return api.CommitResponse(transaction=await self._answer(self._begin_commit, request, who))
 
     async def abort(self, request: api.AbortRequest, who: Principal) -> api.AbortResponse:
-        return api.AbortResponse(transaction=await self._decide(requests.abort, request, who))
+        begin = partial(self._begin_deciding, requests.abort)
+        return api.AbortResponse(transaction=await self._answer(begin, request, who))
 
     async def wake(self, request: api.WakeRequest, who: Principal) -> api.WakeResponse:
         await self._ask(
@@ -149,11 +134,83 @@ class Service:
     async def resume(self, request: api.ResumeRequest, who: Principal) -> api.ResumeResponse:
         return api.ResumeResponse(participant=await self._set_paused(request, who, paused=False))
 
-    def _begin_start(
-        self, request: api.StartRequest, who: Principal, deliver: Callable[[Result], None]
-    ) -> Waiter:
+    async def _answer(self, begin: Begin, request: Any, who: Principal) -> pb.Transaction:
+        answer = _Answer()
+        return await self._outcome(begin(request, who, answer.deliver), answer)
+
+    async def _answer_batch(
+        self,
+        response_type: Callable[[], T],
+        field: str,
+        who: Principal,
+        starts: Sequence[api.StartRequest],
+        others: Sequence[tuple[Begin, Any]] = (),
+        first_index: int = 0,
+    ) -> AsyncIterator[T]:
+        count = len(starts) + len(others)
+        if count > MAX_BATCH_ITEMS:
+            raise Rejected(Reason.INVALID_REQUEST, f"A batch has at most {MAX_BATCH_ITEMS} calls.")
+        results, waiters, refusals = BatchResults(count), [], {}
+        begin_start = self._begin_start
+        calls = chain(zip(repeat(begin_start), starts), others)
+        try:
+            for index, (begin, request) in enumerate(calls, first_index):
+                if begin is begin_start and (refusal := self._desk.shed(request)):
+                    refusals[index] = refusal
+                    continue
+                try:
+                    waiters.append(begin(request, who, partial(results.add, index)))
+                except Rejected as rejection:
+                    results.add(index, rejection)
+            if 0 < len(refusals) == count:
+                # A result for each would take a flooded node more time than its real work.
+                raise Rejected(refusals[first_index].reason, str(refusals[first_index]))
+            for index, refusal in refusals.items():
+                results.add(index, refusal)
+            while results.remaining:
+                response = response_type()
+                await results.take(getattr(response, field))
+                yield response
+        finally:
+            for waiter in waiters:
+                self._waiters.remove(waiter)
+
+    def _begin_start(self, request: api.StartRequest, who: Principal, deliver: Deliver) -> Waiter:
         waiter = self._waiter(request.id, who, request.view, request.wait, deliver)
         self._desk.start(waiter, request.plan, request.traceparent, request.tracestate)
+        return waiter
+
+    def _begin_extend(self, request: api.ExtendRequest, who: Principal, deliver: Deliver) -> Waiter:
+        if len(request.steps) > MAX_STEPS:
+            raise Rejected(Reason.INVALID_PLAN, f"A plan has at most {MAX_STEPS:,} steps.")
+        names = [Step(0, spec).name for spec in request.steps]
+        waiter = self._waiter(request.id, who, request.view, request.wait, deliver)
+        waiter.change = lambda tx, now: requests.extend(
+            tx, request.steps, self._desk.participants, now
+        )
+        waiter.only = names
+        if waiter.until is is_finished:
+            waiter.until, waiter.is_urgent = _have_settled(names), True
+        self._desk.submit(waiter)
+        return waiter
+
+    def _begin_commit(self, request: api.CommitRequest, who: Principal, deliver: Deliver) -> Waiter:
+        return self._begin_deciding(requests.commit, request, who, deliver)
+
+    def _begin_deciding(
+        self,
+        decide: Callable[..., None],
+        request: api.CommitRequest | api.AbortRequest,
+        who: Principal,
+        deliver: Deliver,
+    ) -> Waiter:
+        if request.override_restored:
+            who.require_operator("Deciding a restored transaction")
+        waiter = self._waiter(request.id, who, request.view, request.wait, deliver)
+        waiter.change = lambda tx, now: decide(
+            tx, who.sign(request.audit), now, override_restored=request.override_restored
+        )
+        self._desk.submit(waiter)
         return waiter
 
     def _waiter(
@@ -162,7 +219,7 @@ class Service:
         who: Principal,
         view: pb.View,
         wait: Duration,
-        deliver: Callable[[Result], None],
+        deliver: Deliver,
     ) -> Waiter:
         if view.include_payloads:
             who.require_operator("Reading payloads")
@@ -193,20 +250,6 @@ class Service:
             # A fresh one, since several calls can be given the same.
             raise Rejected(result.reason, str(result))
         return pb.Transaction.FromString(result)
-
-    async def _decide(
-        self,
-        decide: Callable[..., None],
-        request: api.CommitRequest | api.AbortRequest,
-        who: Principal,
-    ) -> pb.Transaction:
-        if request.override_restored:
-            who.require_operator("Deciding a restored transaction")
-
-        def change(tx: Transaction, now: int) -> None:
-            decide(tx, who.sign(request.audit), now, override_restored=request.override_restored)
-
-        return await self._ask(request.id, who, request.view, request.wait, change)
 
     async def _set_paused(
         self, request: api.PauseRequest | api.ResumeRequest, who: Principal, *, paused: bool

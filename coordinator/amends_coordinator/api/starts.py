@@ -1,7 +1,8 @@
-"""Gathers the results of a batch of starts into as few messages as their timing allows."""
+"""Gathers the results of a batch of calls into as few messages as their timing allows."""
 
 import asyncio
 from collections import deque
+from typing import Any
 
 from amends._shared.batching import take_batch
 from amends.v1 import coordinator_pb2 as api
@@ -21,12 +22,12 @@ class BatchResults:
             self._has_ready.set()
         self._ready.append((index, result))
 
-    async def take(self) -> api.StartBatchResponse:
+    async def take(self, into: Any) -> None:
+        """Add the next results to that repeated field."""
         if not self._ready:
             self._has_ready.clear()
             await self._has_ready.wait()
-        response = api.StartBatchResponse()
-        add = response.results.add
+        add = into.add
         # Many starts can share one rejection.
         errors: dict[Rejected, api.StartError] = {}
         for index, result in take_batch(self._ready, _size):
@@ -41,7 +42,6 @@ class BatchResults:
                 add(index=index, error=errors[result])
             else:
                 add(index=index).transaction.MergeFromString(result)
-        return response
 
 
 def _size(item: tuple[int, Result]) -> int:

@@ -11,10 +11,10 @@ import grpc
 
 from amends._shared.channels import PARTICIPANT_CHANNEL, toward
 from amends._shared.security import bearer
+from amends._shared.streams import Streams, Unsent
 from amends.v1 import participant_pb2 as wire
 from amends.v1.participant_pb2_grpc import ParticipantServiceStub
 from amends_coordinator.core.answers import Response
-from amends_coordinator.runtime.streams import Streams, Unsent
 from amends_coordinator.runtime.tasks import Tasks
 from amends_coordinator.settings import ParticipantSettings
 
@@ -48,7 +48,9 @@ class Channel:
             wire.StreamResponse.FromString,
         )
         self._streams = Streams(
-            lambda seconds: stream(timeout=seconds, metadata=self._metadata), tasks
+            lambda seconds: stream(timeout=seconds, metadata=self._metadata),
+            wire.BatchRequest(),
+            tasks.spawn,
         )
 
     @property
@@ -70,7 +72,7 @@ class Channel:
         kinds = [command.WhichOneof("request") or "" for command in commands]
         if stream := self._streams.take(seconds):
             try:
-                async with aclosing(stream.exchange(request, seconds)) as messages:
+                async with aclosing(stream.exchange(request, len(kinds), seconds)) as messages:
                     async for replies in messages:
                         yield _responses(replies, kinds)
             except Unsent:

@@ -46,7 +46,7 @@ class Postgres(Backend):
         query = {**_CONNECTION_DEFAULTS, **url.query, "client_encoding": "utf8"}
         url = url.set(drivername="postgresql+psycopg", query=query)
         self.engine = sa.create_engine(
-            url, isolation_level="AUTOCOMMIT", hide_parameters=True, pool_size=10, max_overflow=4
+            url, isolation_level="AUTOCOMMIT", hide_parameters=True, pool_size=10, max_overflow=2
         )
         sa.event.listen(self.engine, "connect", _configure, insert=True)
         self.open_line: Callable[[], PostgresLine] = partial(PostgresLine, self.engine)

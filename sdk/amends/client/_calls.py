@@ -91,7 +91,7 @@ class Calls:
     async def get(self, id: str) -> Transaction:
         """The transaction as it is now."""
         request = rpc.GetRequest(id=checked(id), view=ALL_OUTPUTS)
-        return Transaction((await self._cluster.call("Get", request)).transaction)
+        return Transaction(await self._cluster.call("Get", request))
 
     async def wait(self, id: str, *, timeout: timedelta | None = DEFAULT_TIMEOUT) -> Transaction:
         """The finished transaction. After `timeout` this raises `StillRunning`."""
@@ -175,7 +175,7 @@ class Calls:
         """For operators: send every waiting command of a transaction now."""
         audit = rpc.Audit(actor=actor, note=note)
         request = rpc.RetryRequest(id=checked(id), audit=audit, view=ALL_OUTPUTS)
-        return Transaction((await self._cluster.call("Retry", request)).transaction)
+        return Transaction(await self._cluster.call("Retry", request))
 
     async def retry_stuck(
         self,
@@ -248,7 +248,7 @@ class Calls:
             audit=rpc.Audit(actor=actor, note=note),
             view=ALL_OUTPUTS,
         )
-        return Transaction((await self._cluster.call("Resolve", request)).transaction)
+        return Transaction(await self._cluster.call("Resolve", request))
 
     async def pause(
         self, participant: str, *, note: str = "", actor: str = ""
@@ -286,7 +286,7 @@ class Calls:
         request.audit.CopyFrom(audit)
         request.view.CopyFrom(ALL_OUTPUTS)
         if wait is None:
-            return Transaction((await self._cluster.call(method, request)).transaction)
+            return Transaction(await self._cluster.call(method, request))
         seconds_of(wait, "wait")
         return Transaction(await call_and_follow(self._cluster, method, request, wait))
 
@@ -318,7 +318,7 @@ async def follow(cluster: Cluster, message: pb.Transaction, until: float) -> pb.
     while message.state not in FINAL_STATES and monotonic() < until:
         request = rpc.GetRequest(id=message.id, view=ALL_OUTPUTS)
         try:
-            message = (await cluster.call("Get", request, until)).transaction
+            message = await cluster.call("Get", request, until)
         except (Overloaded, Unavailable) as error:
             raise Unavailable(
                 f"Transaction {message.id!r} is saved and goes on, but its result did not arrive. "
@@ -332,7 +332,7 @@ async def call_and_follow(
     cluster: Cluster, method: str, request: Any, timeout: timedelta | None
 ) -> pb.Transaction:
     until = end_of(timeout)
-    return await follow(cluster, (await cluster.call(method, request, until)).transaction, until)
+    return await follow(cluster, await cluster.call(method, request, until), until)
 
 
 def require_finished(message: pb.Transaction) -> Transaction:

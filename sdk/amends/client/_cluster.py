@@ -52,7 +52,7 @@ class Cluster:
         self._reached = False
 
     async def call(self, method: str, request: Any, until: float | None = None) -> Any:
-        """The response; for Start, its transaction.
+        """The response; or its transaction, if it has one.
 
         With `until`, on the monotonic clock, the node is asked to wait, and failed attempts are
         repeated until then. A wait may end early: the caller looks at the answer, and calls again.
@@ -67,10 +67,7 @@ class Cluster:
                 request.wait.seconds, request.wait.nanos = int(wait), int(wait % 1 * 1e9)
                 timeout = min(wait + ANSWER_SECONDS, left + OVERRUN_SECONDS)
             try:
-                if method == "Start":
-                    response = await self.transport.start(address, request, timeout)
-                else:
-                    response = await self.transport.call(address, method, request, timeout)
+                response = await self.transport.ask(address, method, request, timeout)
             except Fault as fault:
                 outage = outage or self._new_outage(until)
                 await self._recover(fault, address, outage, getattr(request, "id", ""))

@@ -212,9 +212,7 @@ class AsyncOpenTransaction:
         until = end_of(self._timeout)
         request = rpc.ExtendRequest(id=self.id, steps=[step], view=ALL_OUTPUTS)
         while True:
-            message: pb.Transaction = (
-                await self._cluster.call("Extend", request, until)
-            ).transaction
+            message: pb.Transaction = await self._cluster.call("Extend", request, until)
             if message.HasField("failure"):
                 await self._meet_failure(until)
             elif step.kind != pb.STEP_KIND_COMPENSABLE or message.steps[0].state in _SETTLED_STATES:
@@ -229,8 +227,8 @@ class AsyncOpenTransaction:
         where the transaction commits after all.
         """
         request = rpc.GetRequest(id=self.id, view=ALL_OUTPUTS)
-        response = await self._cluster.call("Get", request, until)
-        message = await follow(self._cluster, response.transaction, until)
+        message = await self._cluster.call("Get", request, until)
+        message = await follow(self._cluster, message, until)
         if message.decision == pb.DECISION_UNDECIDED:
             raise StillRunning(Transaction(message))
         if message.decision == pb.DECISION_ABORT:

@@ -6,8 +6,9 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -15,12 +16,10 @@ import grpc
 from amends._shared.channels import COORDINATOR_CHANNEL, toward
 from amends._shared.security import bearer, is_loopback
 from amends.client._blocking import complete
+from amends.client._call_queue import QUEUED_METHODS, CallQueue
 from amends.client._errors import CallError
 from amends.client._faults import Fault
-from amends.client._start_queue import StartQueue
-from amends.v1.coordinator_pb2 import StartRequest
 from amends.v1.coordinator_pb2_grpc import CoordinatorServiceStub
-from amends.v1.transaction_pb2 import Transaction
 
 T = TypeVar("T")
 
@@ -66,9 +65,9 @@ class Transport(ABC):
         self, address: str, method: str, request: Any, timeout: float
     ) -> AsyncGenerator[Any, None]: ...
 
-    @abstractmethod
-    def start(self, address: str, request: StartRequest, timeout: float) -> Awaitable[Transaction]:
-        """`call` for Start, which a transport may batch."""
+    def ask(self, address: str, method: str, request: Any, timeout: float) -> Awaitable[Any]:
+        """`call`, which a transport may batch. A response's transaction stands in for it."""
+        return self._ask_alone(address, method, request, timeout)
 
     @abstractmethod
     async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
@@ -79,6 +78,10 @@ class Transport(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    async def _ask_alone(self, address: str, method: str, request: Any, timeout: float) -> Any:
+        response = await self.call(address, method, request, timeout)
+        return getattr(response, "transaction", response)
 
     def _stub(self, address: str, api: Any) -> Any:
         """`api` is `grpc` or `grpc.aio`."""
@@ -150,10 +153,6 @@ class BlockingTransport(Transport):
         finally:
             call.cancel()
 
-    async def start(self, address: str, request: StartRequest, timeout: float) -> Transaction:
-        started: Transaction = (await self.call(address, "Start", request, timeout)).transaction
-        return started
-
     async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         with ThreadPoolExecutor(len(calls), "amends-client") as threads:
             return list(threads.map(complete, calls))
@@ -179,34 +178,27 @@ class AsyncioTransport(Transport):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._queues = {address: StartQueue(self, address) for address in self.addresses}
+        self._queues = {address: CallQueue(self, address) for address in self.addresses}
 
     async def call(self, address: str, method: str, request: Any, timeout: float) -> Any:
-        try:
-            return await self._invoke(address, method, request, timeout)
-        except grpc.RpcError as error:
-            raise self._fault(error) from None
-        except asyncio.CancelledError:
-            self._explain_cancellation()
-            raise
+        with self.reporting():
+            return await self.invoke(address, method, request, timeout)
 
     async def stream(
         self, address: str, method: str, request: Any, timeout: float
     ) -> AsyncGenerator[Any, None]:
-        call = self._invoke(address, method, request, timeout)
+        call = self.invoke(address, method, request, timeout)
         try:
-            while (response := await call.read()) is not grpc.aio.EOF:
-                yield response
-        except grpc.RpcError as error:
-            raise self._fault(error) from None
-        except asyncio.CancelledError:
-            self._explain_cancellation()
-            raise
+            with self.reporting():
+                while (response := await call.read()) is not grpc.aio.EOF:
+                    yield response
         finally:
             call.cancel()
 
-    def start(self, address: str, request: StartRequest, timeout: float) -> Awaitable[Transaction]:
-        return self._queues[address].add(self._own_loop(), request, timeout)
+    def ask(self, address: str, method: str, request: Any, timeout: float) -> Awaitable[Any]:
+        if method in QUEUED_METHODS:
+            return self._queues[address].add(self._own_loop(), method, request, timeout)
+        return super().ask(address, method, request, timeout)
 
     async def together(self, calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*calls)
@@ -219,9 +211,9 @@ class AsyncioTransport(Transport):
             await channel.close()
         if self._loop is asyncio.get_running_loop():
             for queue in self._queues.values():
-                await queue.drained()
+                await queue.close()
 
-    def _invoke(self, address: str, method: str, request: Any, timeout: float) -> Any:
+    def invoke(self, address: str, method: str, request: Any, timeout: float) -> Any:
         self._own_loop()
         invoke = getattr(self._stub(address, grpc.aio), method)
         return invoke(request, timeout=timeout, metadata=self._metadata)
@@ -238,11 +230,19 @@ class AsyncioTransport(Transport):
             self._loop = loop
         return loop
 
-    def _explain_cancellation(self) -> None:
-        """Closing a channel cancels its calls, though nobody cancelled the tasks that made them."""
-        task = asyncio.current_task()
-        if task is not None and not task.cancelling():
-            self._check_usable()
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Turns what a call raises into a `Fault`."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._fault(error) from None
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls, though nobody cancelled the tasks that made them.
+            task = asyncio.current_task()
+            if task is not None and not task.cancelling():
+                self._check_usable()
+            raise
 
 
 def _parse_addresses(addresses: str | Sequence[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection, PoolProxiedConnection, RootTransaction, TextClause
 from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.sql.expression import RollbackToSavepointClause
 
 from amends.participant import libpq
 from amends.participant.errors import PREPARED_AMISS, CommandError
@@ -66,7 +67,9 @@ class GuardedConnection(Connection):
         try:
             return libpq.send(self.direct, sql, values, name)
         except BaseException as error:
-            if getattr(error, "sqlstate", None) in PREPARED_AMISS:
+            # PgBouncer hangs up on a name that it has not seen prepared.
+            is_hung_up = name and self.direct.closed
+            if is_hung_up or getattr(error, "sqlstate", None) in PREPARED_AMISS:
                 self._planner.pause()
             self._handle_dbapi_exception(error, sql, None, None, None)
 
@@ -150,6 +153,10 @@ class GuardedConnection(Connection):
                 libpq.send(self.direct, "ROLLBACK", None)
             except self.dialect.loaded_dbapi.Error:
                 self.invalidate()
+            except BaseException:
+                self.invalidate()
+                super().close()
+                raise
         elif self._holds_direct() and not self._has_committed:
             # psycopg rolls back, or has done so.
             self._planner.doubt(self.info)
@@ -188,6 +195,9 @@ class GuardedConnection(Connection):
     def execute(self, statement: Any, parameters: Any = None, **options: Any) -> Any:
         if isinstance(statement, TextClause):
             self._check_sql(statement.text)
+        elif isinstance(statement, RollbackToSavepointClause) and self._holds_direct():
+            # psycopg drops the prepared statements at this too.
+            self._planner.doubt(self.info)
         return super().execute(statement, parameters, **options)
 
     def exec_driver_sql(self, statement: str, *args: Any, **options: Any) -> Any:

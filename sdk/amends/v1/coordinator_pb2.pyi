@@ -245,6 +245,52 @@ class StartBatchResponse(google.protobuf.message.Message):
 global___StartBatchResponse = StartBatchResponse
 
 @typing.final
+class ExchangeRequest(google.protobuf.message.Message):
+    """At most 256 calls in all. They are independent, and run in no set order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTS_FIELD_NUMBER: builtins.int
+    EXTENDS_FIELD_NUMBER: builtins.int
+    COMMITS_FIELD_NUMBER: builtins.int
+    @property
+    def starts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StartRequest]: ...
+    @property
+    def extends(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExtendRequest]: ...
+    @property
+    def commits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CommitRequest]: ...
+    def __init__(
+        self,
+        *,
+        starts: collections.abc.Iterable[global___StartRequest] | None = ...,
+        extends: collections.abc.Iterable[global___ExtendRequest] | None = ...,
+        commits: collections.abc.Iterable[global___CommitRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["commits", b"commits", "extends", b"extends", "starts", b"starts"]) -> None: ...
+
+global___ExchangeRequest = ExchangeRequest
+
+@typing.final
+class ExchangeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLIES_FIELD_NUMBER: builtins.int
+    @property
+    def replies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StartResult]:
+        """Here `index` counts from 0 through a batch's starts, extends and commits,
+        and goes on through the later batches of the same call.
+        """
+
+    def __init__(
+        self,
+        *,
+        replies: collections.abc.Iterable[global___StartResult] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replies", b"replies"]) -> None: ...
+
+global___ExchangeResponse = ExchangeResponse
+
+@typing.final
 class GetRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -24,6 +24,11 @@ class CoordinatorServiceStub(object):
                 request_serializer=amends_dot_v1_dot_coordinator__pb2.StartBatchRequest.SerializeToString,
                 response_deserializer=amends_dot_v1_dot_coordinator__pb2.StartBatchResponse.FromString,
                 )
+        self.Exchange = channel.stream_stream(
+                '/amends.v1.CoordinatorService/Exchange',
+                request_serializer=amends_dot_v1_dot_coordinator__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=amends_dot_v1_dot_coordinator__pb2.ExchangeResponse.FromString,
+                )
         self.Get = channel.unary_unary(
                 '/amends.v1.CoordinatorService/Get',
                 request_serializer=amends_dot_v1_dot_coordinator__pb2.GetRequest.SerializeToString,
@@ -104,6 +109,16 @@ class CoordinatorServiceServicer(object):
     def StartBatch(self, request, context):
         """Many independent starts, each answered once, as soon as it is ready. If
         the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Exchange(self, request_iterator, context):
+        """Batch after batch of starts, extends and commits in one call, which saves a
+        busy caller the cost of a call for each. A batch is answered as by
+        StartBatch, and the next is read once all of it has been. An empty batch gets
+        an empty response. End the call soon, so that the node can stop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,6 +233,11 @@ def add_CoordinatorServiceServicer_to_server(servicer, server):
                     request_deserializer=amends_dot_v1_dot_coordinator__pb2.StartBatchRequest.FromString,
                     response_serializer=amends_dot_v1_dot_coordinator__pb2.StartBatchResponse.SerializeToString,
             ),
+            'Exchange': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=amends_dot_v1_dot_coordinator__pb2.ExchangeRequest.FromString,
+                    response_serializer=amends_dot_v1_dot_coordinator__pb2.ExchangeResponse.SerializeToString,
+            ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
                     request_deserializer=amends_dot_v1_dot_coordinator__pb2.GetRequest.FromString,
@@ -324,6 +344,23 @@ class CoordinatorService(object):
         return grpc.experimental.unary_stream(request, target, '/amends.v1.CoordinatorService/StartBatch',
             amends_dot_v1_dot_coordinator__pb2.StartBatchRequest.SerializeToString,
             amends_dot_v1_dot_coordinator__pb2.StartBatchResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Exchange(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/amends.v1.CoordinatorService/Exchange',
+            amends_dot_v1_dot_coordinator__pb2.ExchangeRequest.SerializeToString,
+            amends_dot_v1_dot_coordinator__pb2.ExchangeResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -52,6 +52,16 @@ class CoordinatorServiceStub:
     the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
     """
 
+    Exchange: grpc.StreamStreamMultiCallable[
+        amends.v1.coordinator_pb2.ExchangeRequest,
+        amends.v1.coordinator_pb2.ExchangeResponse,
+    ]
+    """Batch after batch of starts, extends and commits in one call, which saves a
+    busy caller the cost of a call for each. A batch is answered as by
+    StartBatch, and the next is read once all of it has been. An empty batch gets
+    an empty response. End the call soon, so that the node can stop.
+    """
+
     Get: grpc.UnaryUnaryMultiCallable[
         amends.v1.coordinator_pb2.GetRequest,
         amends.v1.coordinator_pb2.GetResponse,
@@ -153,6 +163,16 @@ class CoordinatorServiceAsyncStub:
     ]
     """Many independent starts, each answered once, as soon as it is ready. If
     the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+    """
+
+    Exchange: grpc.aio.StreamStreamMultiCallable[
+        amends.v1.coordinator_pb2.ExchangeRequest,
+        amends.v1.coordinator_pb2.ExchangeResponse,
+    ]
+    """Batch after batch of starts, extends and commits in one call, which saves a
+    busy caller the cost of a call for each. A batch is answered as by
+    StartBatch, and the next is read once all of it has been. An empty batch gets
+    an empty response. End the call soon, so that the node can stop.
     """
 
     Get: grpc.aio.UnaryUnaryMultiCallable[
@@ -260,6 +280,18 @@ class CoordinatorServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[amends.v1.coordinator_pb2.StartBatchResponse], collections.abc.AsyncIterator[amends.v1.coordinator_pb2.StartBatchResponse]]:
         """Many independent starts, each answered once, as soon as it is ready. If
         the node has room for none, the call itself fails with RESOURCE_EXHAUSTED.
+        """
+
+    @abc.abstractmethod
+    def Exchange(
+        self,
+        request_iterator: _MaybeAsyncIterator[amends.v1.coordinator_pb2.ExchangeRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[amends.v1.coordinator_pb2.ExchangeResponse], collections.abc.AsyncIterator[amends.v1.coordinator_pb2.ExchangeResponse]]:
+        """Batch after batch of starts, extends and commits in one call, which saves a
+        busy caller the cost of a call for each. A batch is answered as by
+        StartBatch, and the next is read once all of it has been. An empty batch gets
+        an empty response. End the call soon, so that the node can stop.
         """
 
     @abc.abstractmethod

@@ -1,6 +1,6 @@
-"""Calls of `Stream`, which each carry many batches, since a call costs more than a quick command.
+"""Calls that each carry many batches, one after another, since a call costs more than quick work.
 
-A stream stays with one replica and holds a thread there. So they are used only while calls are
+A stream stays with one replica, and may hold a thread there. So they are used only while calls are
 quick and frequent, and each lasts about a second: replicas still share the load, and can stop.
 """
 
@@ -8,14 +8,12 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
 import grpc
-
-from amends.v1 import participant_pb2 as wire
-from amends_coordinator.runtime.tasks import Tasks
+from google.protobuf.message import Message
 
 LIFE_SECONDS = 1.0
 # A call that ends this soon after it began calls for a stream. One unused for as long is closed.
@@ -41,10 +39,10 @@ class Stream:
         self._sent = 0
 
     async def exchange(
-        self, request: wire.BatchRequest, seconds: float
-    ) -> AsyncGenerator[list[tuple[int, wire.BatchReply]], None]:
-        """Each reply with its command's position. Unless all come, it ends the call."""
-        first, unanswered = self._sent, set(range(len(request.commands)))
+        self, request: Message, count: int, seconds: float
+    ) -> AsyncGenerator[list[tuple[int, Any]], None]:
+        """Each of `count` replies with its position. Unless all come, it ends the call."""
+        first, unanswered = self._sent, set(range(count))
         self._sent += len(unanswered)
         # Ours, since a write that waits for a connection outlasts even the call's own end.
         deadline = asyncio.get_running_loop().time() + seconds
@@ -72,7 +70,7 @@ class Stream:
             if unanswered:
                 self.call.cancel()
 
-    async def _write(self, request: wire.BatchRequest) -> None:
+    async def _write(self, request: Message) -> None:
         try:
             await self.call.write(request)
         except _ENDED:
@@ -81,11 +79,17 @@ class Stream:
 
 
 class Streams:
-    """Those to one participant."""
+    """Those on one channel."""
 
-    def __init__(self, begin_call: Callable[[float], Any], tasks: Tasks) -> None:
+    def __init__(
+        self,
+        begin_call: Callable[[float], Any],
+        empty_batch: Message,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
         self._begin_call = begin_call
-        self._tasks = tasks
+        self._empty_batch = empty_batch
+        self._spawn = spawn
         self._idle: deque[Stream] = deque()
         self._count = 0
         self._brisk_until = 0.0
@@ -106,11 +110,11 @@ class Streams:
         if not self._is_offered:
             if now >= self._probe_at:
                 self._probe_at = now + _PROBE_AGAIN_SECONDS
-                self._tasks.spawn(self._probe())
+                self._spawn(self._probe())
             return None
         stream = Stream(self._begin_call(seconds + 2 * LIFE_SECONDS), seconds)
         self._count += 1
-        self._tasks.spawn(self._close_when_spent(stream))
+        self._spawn(self._close_when_spent(stream))
         return stream
 
     def give_back(self, stream: Stream) -> None:
@@ -122,16 +126,16 @@ class Streams:
 
     def doubt(self) -> None:
         """What answers now may be another release."""
-        self._is_offered, self._probe_at = False, 0.0
+        self._is_offered, self._probe_at, self._brisk_until = False, 0.0, 0.0
 
     async def _probe(self) -> None:
-        """With no command, so that none is lost to a proxy that holds streams back."""
+        """With an empty batch, so that no work is lost to a proxy that holds streams back."""
         with suppress(*_ENDED, TimeoutError):
             call = self._begin_call(_PROBE_SECONDS)
             async with asyncio.timeout(_PROBE_SECONDS):
                 with suppress(*_ENDED):
-                    await call.write(wire.BatchRequest())
-                    self._is_offered = isinstance(await call.read(), wire.StreamResponse)
+                    await call.write(self._empty_batch)
+                    self._is_offered = isinstance(await call.read(), Message)
                     await call.done_writing()
                 if await call.code() == grpc.StatusCode.UNIMPLEMENTED:
                     self._probe_at = math.inf
