@@ -32,7 +32,7 @@ QUEUED_METHODS = ("Start", "Extend", "Commit")
 _START = 0
 # A call whose timeout is shorter than its batch's by more than this gets a timer of its own.
 _TIMEOUT_SLACK_SECONDS = 1.0
-_SPACING_SHARE = 1 / 12
+_SPACING_SHARE, _RECENT_BATCHES = 1 / 12, 4
 _LEAST_SPACING_SECONDS, _MOST_SPACING_SECONDS = 0.002, 0.05
 
 # Pairs of a call's position in its batch and its result.
@@ -62,7 +62,7 @@ class CallQueue:
             lambda chore: _spawn(chore, self._chores),
         )
         # How long the latest batches took to give their first result.
-        self._delays = deque([0.0], maxlen=4)
+        self._delays = deque([0.0], maxlen=_RECENT_BATCHES)
         self._sent_at = 0.0
         self._spacing: asyncio.TimerHandle | None = None
 
