@@ -16,6 +16,7 @@ from amends.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 from tests.client.bank import Hold, Money
 from tests.client.scripted import Scripted
 from tests.support.coordinator import Coordinator
+from tests.support.waiting import wait_until
 
 PLAN = Saga("x").step("bank.debit", Money(1))
 LONG = 600
@@ -43,7 +44,7 @@ async def streaming(address, **options):
         while not queue._streams._idle:
             await client.run(PLAN)
         yield client
-    assert not queue._chores
+    assert not queue._tasks
 
 
 async def transfer(client, id, amount):
@@ -88,6 +89,27 @@ def test_a_call_that_waits_holds_up_no_later_one(coordinator, bank, id, methods)
             assert (await slow).committed
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_closing_fails_a_call_on_a_new_stream_at_once_and_sends_no_later_one(
+    coordinator, bank, id, methods, turns
+):
+    async def scenario():
+        async with streaming(coordinator.address) as client:
+            slow = Saga("x").step("bank.slow")
+            first = asyncio.create_task(client.run(slow, id=id))
+            await asyncio.to_thread(bank.gate(id).wait_until_reached)
+            second = asyncio.create_task(client.run(slow, id=id))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await client.close()
+            for call in (first, second, client.start(PLAN)):
+                with pytest.raises(CallError, match="closed"):
+                    await call
+
+    asyncio.run(scenario())
+    bank.gate(id).opened.set()
 
 
 @pytest.mark.postgres
@@ -145,11 +167,25 @@ def test_indexes_go_on_through_a_call_and_a_batch_has_a_limit(coordinator, id):
     assert answers == [(0, ""), "empty", (1, "INVALID_REQUEST"), (2, "TRANSACTION_NOT_FOUND")]
 
 
-def test_a_node_without_streams_gets_each_commit_in_a_call_of_its_own(methods):
-    class Committing(Scripted):
-        def Commit(self, request, context):
-            return rpc.CommitResponse(transaction=self._unary("Commit", request, context))
+class Committing(Scripted):
+    def Commit(self, request, context):
+        return rpc.CommitResponse(transaction=self._unary("Commit", request, context))
 
+
+def test_a_commit_whose_caller_is_cancelled_still_goes():
+    async def scenario():
+        async with AsyncClient(server.address) as client:
+            committing = asyncio.create_task(client.commit("a"))
+            await asyncio.sleep(0)
+            committing.cancel()
+            await asyncio.to_thread(wait_until, lambda: server.calls, "the commit")
+
+    with Committing() as server:
+        asyncio.run(scenario())
+    assert [method for method, _ in server.calls] == ["Commit"]
+
+
+def test_a_node_without_streams_gets_each_commit_in_a_call_of_its_own(methods):
     async def scenario():
         async with AsyncClient(server.address) as client:
             for _ in range(3):

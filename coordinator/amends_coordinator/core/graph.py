@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from amends._shared.limits import MAX_NAME_CHARS, MAX_PAYLOAD_BYTES, MAX_PLAN_BYTES, MAX_STEPS
 from amends._shared.text import suggest
@@ -28,13 +29,34 @@ class Graph:
     # Whether any step may use another's output.
     passes_outputs: bool = False
     steps: list[Step] = field(default_factory=list)
-    by_name: dict[str, Step] = field(default_factory=dict)
     by_kind: dict[int, list[Step]] = field(default_factory=dict)
+    _by_name: dict[str, Step] | None = None
     _ends: Ends = field(default_factory=dict)
     _abort_ends: Ends = field(default_factory=dict)
     # The first step that is past the point of no return, or is that point.
     _turning: Step | None = None
     _compensable_ends: frozenset[Step] = frozenset()
+
+    @classmethod
+    def of(cls, plan: pb.Plan) -> Self:
+        """With none of its steps yet."""
+        return cls(plan.mode or pb.MODE_SAGA)
+
+    @property
+    def by_name(self) -> dict[str, Step]:
+        if self._by_name is None:
+            self._by_name = {step.name: step for step in self.steps}
+        return self._by_name
+
+    def copy_for(self, specs: Sequence[pb.Step], size_bytes: int) -> "Graph":
+        """For the same steps with other payloads. Neither graph may take more steps."""
+        steps: list[Step] = []
+        by_kind: dict[int, list[Step]] = {}
+        for step in self.steps:
+            steps.append(copy := step.copy_for(specs[step.index], steps))
+            by_kind.setdefault(step.kind, []).append(copy)
+        ends = self._ends, self._abort_ends
+        return Graph(self.mode, size_bytes, self.passes_outputs, steps, by_kind, None, *ends)
 
     def add(
         self, specs: Sequence[pb.Step], size_bytes: int, participants: Collection[str] | None

@@ -66,10 +66,10 @@ class Transaction:
     origin: Journal
     started_ms: int
     policy: Policy
+    graph: Graph
     name: str = field(init=False)
     mode: pb.Mode.ValueType = field(init=False)
     deadline_ms: int = field(init=False)
-    graph: Graph = field(init=False)
 
     stage: Stage = EXECUTING
     work: Work = WORK[EXECUTING]
@@ -107,11 +107,9 @@ class Transaction:
     part_count: int = 0
 
     def __post_init__(self) -> None:
-        plan = self.origin.plan
-        self.name = plan.name
-        self.mode = plan.mode or pb.MODE_SAGA
+        self.name = self.origin.plan.name
+        self.mode = self.graph.mode
         self.deadline_ms = self.origin.deadline_ms
-        self.graph = Graph(self.mode)
 
     @property
     def history(self) -> Sequence[pb.Event]:

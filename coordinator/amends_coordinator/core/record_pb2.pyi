@@ -205,3 +205,88 @@ class Verdict(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["actor", b"actor", "done", b"done", "resolution", b"resolution"]) -> None: ...
 
 global___Verdict = Verdict
+
+@typing.final
+class Outline(google.protobuf.message.Message):
+    """Never stored. A Journal read as this gives its plan's steps without their payloads."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Plan(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        MODE_FIELD_NUMBER: builtins.int
+        STEPS_FIELD_NUMBER: builtins.int
+        mode: amends.v1.transaction_pb2.Mode.ValueType
+        @property
+        def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outline.Step]: ...
+        def __init__(
+            self,
+            *,
+            mode: amends.v1.transaction_pb2.Mode.ValueType = ...,
+            steps: collections.abc.Iterable[global___Outline.Step] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["mode", b"mode", "steps", b"steps"]) -> None: ...
+
+    @typing.final
+    class Step(google.protobuf.message.Message):
+        """The fields of amends.v1.Step, left unread."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        PARTICIPANT_FIELD_NUMBER: builtins.int
+        ACTION_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        AFTER_FIELD_NUMBER: builtins.int
+        USES_FIELD_NUMBER: builtins.int
+        WHEN_FIELD_NUMBER: builtins.int
+        TIMEOUT_FIELD_NUMBER: builtins.int
+        RETRY_FIELD_NUMBER: builtins.int
+        name: builtins.bytes
+        participant: builtins.bytes
+        action: builtins.bytes
+        kind: builtins.int
+        after: builtins.bytes
+        when: builtins.bytes
+        timeout: builtins.bytes
+        retry: builtins.bytes
+        @property
+        def uses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+        def __init__(
+            self,
+            *,
+            name: builtins.bytes = ...,
+            participant: builtins.bytes = ...,
+            action: builtins.bytes = ...,
+            kind: builtins.int = ...,
+            after: builtins.bytes | None = ...,
+            uses: collections.abc.Iterable[builtins.bytes] | None = ...,
+            when: builtins.bytes | None = ...,
+            timeout: builtins.bytes | None = ...,
+            retry: builtins.bytes | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_after", b"_after", "_retry", b"_retry", "_timeout", b"_timeout", "_when", b"_when", "after", b"after", "retry", b"retry", "timeout", b"timeout", "when", b"when"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_after", b"_after", "_retry", b"_retry", "_timeout", b"_timeout", "_when", b"_when", "action", b"action", "after", b"after", "kind", b"kind", "name", b"name", "participant", b"participant", "retry", b"retry", "timeout", b"timeout", "uses", b"uses", "when", b"when"]) -> None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_retry", b"_retry"]) -> typing.Literal["retry"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_timeout", b"_timeout"]) -> typing.Literal["timeout"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_when", b"_when"]) -> typing.Literal["when"] | None: ...
+
+    PLAN_FIELD_NUMBER: builtins.int
+    @property
+    def plan(self) -> global___Outline.Plan: ...
+    def __init__(
+        self,
+        *,
+        plan: global___Outline.Plan | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["plan", b"plan"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan"]) -> None: ...
+
+global___Outline = Outline

@@ -9,6 +9,7 @@ from amends._shared.payloads import payload_bytes
 from amends._shared.text import one_line
 from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core.errors import Rejected
+from amends_coordinator.core.graph import Graph
 from amends_coordinator.core.machine import EXECUTING, SETTLED_BY, Transaction, view_fragment
 from amends_coordinator.core.policy import Policy
 from amends_coordinator.core.record_pb2 import Journal, SavedActivity, Snapshot
@@ -142,7 +143,7 @@ def read(record: Record, policy: Policy) -> Transaction:
     """The transaction as it was saved. It sends nothing before `take_over`."""
     row = record.row
     journal, snapshot = Journal.FromString(record.journal), Snapshot.FromString(row.snapshot)
-    tx = Transaction(row.id, row.uid, journal, row.started_ms, policy)
+    tx = Transaction(row.id, row.uid, journal, row.started_ms, policy, Graph.of(journal.plan))
     steps = tx.graph.add(journal.plan.steps, journal.plan.ByteSize(), None)
     for event in journal.history:
         tx.events.append(view_fragment(event))

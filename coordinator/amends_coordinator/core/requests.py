@@ -10,11 +10,13 @@ from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core import checks
 from amends_coordinator.core.checks import invalid_plan, quoted
 from amends_coordinator.core.errors import Reason, Rejected
+from amends_coordinator.core.graph import Graph
 from amends_coordinator.core.machine import EXECUTING, Transaction
 from amends_coordinator.core.policy import Policy
 from amends_coordinator.core.record_pb2 import Journal, Verdict
 from amends_coordinator.core.stages import Stage, Trigger
 from amends_coordinator.core.steps import Activity, Step
+from amends_coordinator.core.templates import copied_graph
 from amends_coordinator.core.times import milliseconds
 
 _RESOLUTIONS = {
@@ -43,11 +45,16 @@ def start(
     count = len(plan.steps)
     if not (count or plan.open):
         raise invalid_plan(f"The plan {plan.name!r} has no steps. Add one, or make it open.")
-    origin = Journal(plan=plan, first_steps=count, deadline_ms=now + allowed_ms)
+    origin = Journal(first_steps=count, deadline_ms=now + allowed_ms)
+    # A copy, so that the whole batch of requests is not kept alive for it.
+    kept = origin.plan
+    kept.CopyFrom(plan)
     fragment = origin.SerializeToString()
-    tx = Transaction(transaction_id, uid, origin, now, policy)
+    if (graph := copied_graph(kept, fragment, participants)) is None:
+        graph = Graph.of(plan)
+        graph.add(kept.steps, len(fragment), participants)
+    tx = Transaction(transaction_id, uid, origin, now, policy, graph)
     tx.open = plan.open
-    tx.graph.add(origin.plan.steps, len(fragment), participants)
     tx.unsaved.append(fragment)
     tx.record(pb.EVENT_KIND_STARTED, now)
     tx.open_stage(now)

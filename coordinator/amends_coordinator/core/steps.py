@@ -45,6 +45,19 @@ class Step:
         self.may_have_run = False
         self.blockers = NOT_IN_STAGE
 
+    def copy_for(self, spec: pb.Step, earlier: "list[Step]") -> "Step":
+        """Of a step that has not begun, for a graph that takes no more. `earlier` are copies."""
+        copy = object.__new__(Step)
+        copy.index, copy.spec, copy.kind = self.index, spec, self.kind
+        copy.participant, copy.action, copy.name = self.participant, self.action, self.name
+        copy.after = tuple([earlier[step.index] for step in self.after]) if self.after else ()
+        copy.followers, copy.timeout_ms = self.followers, self.timeout_ms
+        copy.uses = self.uses and {key: earlier[step.index] for key, step in self.uses.items()}
+        copy.tested = self.tested and earlier[self.tested.index]
+        copy.state, copy.done, copy.output_bytes = self.state, None, 0
+        copy.may_have_run, copy.blockers = False, NOT_IN_STAGE
+        return copy
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Activity:

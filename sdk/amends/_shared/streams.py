@@ -61,7 +61,7 @@ class Stream:
                 yield replies
         except TimeoutError:
             status, nothing = grpc.StatusCode.DEADLINE_EXCEEDED, grpc.aio.Metadata()
-            raise grpc.aio.AioRpcError(status, nothing, nothing) from None
+            raise grpc.aio.AioRpcError(status, nothing, nothing, "Deadline Exceeded") from None
         except grpc.aio.AioRpcError as failure:
             if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise Unsent from None
@@ -73,9 +73,9 @@ class Stream:
     async def _write(self, request: Message) -> None:
         try:
             await self.call.write(request)
-        except _ENDED:
-            # Its status says little: gRPC may have replaced it with INTERNAL.
-            raise Unsent from None
+        except _ENDED as error:
+            # Its status may say little: gRPC can have replaced it with INTERNAL.
+            raise Unsent from error
 
 
 class Streams:
@@ -151,4 +151,6 @@ class Streams:
                 await stream.call.done_writing()
                 await stream.call.code()
         finally:
+            # For when this task is cancelled: an older gRPC keeps the call past its channel.
+            stream.call.cancel()
             self._count -= 1

@@ -10,16 +10,17 @@ import copy
 import math
 from collections import deque
 from collections.abc import AsyncGenerator, Coroutine, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from operator import attrgetter
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from grpc import StatusCode
+from grpc import RpcError, StatusCode
 
 from amends._shared.batching import take_batch
 from amends._shared.limits import MAX_BATCH_ITEMS
 from amends._shared.streams import Stream, Streams, Unsent
+from amends.client._errors import CallError
 from amends.client._faults import Fault
 from amends.v1.coordinator_pb2 import ExchangeRequest, StartBatchRequest, StartResult
 from amends.v1.transaction_pb2 import Transaction
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 # In the order of their fields in an ExchangeRequest.
 QUEUED_METHODS = ("Start", "Extend", "Commit")
-_START = 0
+_START, _COMMIT = 0, 2
 # A call whose timeout is shorter than its batch's by more than this gets a timer of its own.
 _TIMEOUT_SLACK_SECONDS = 1.0
 _SPACING_SHARE, _RECENT_BATCHES = 1 / 12, 4
@@ -54,12 +55,14 @@ class CallQueue:
         self._transport = transport
         self._address = address
         self._queue: deque[_Call] = deque()
-        self._senders: set[asyncio.Task[None]] = set()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._unanswered: Exception = Fault(
+            StatusCode.UNAVAILABLE, "The batch ended with no answer"
+        )
         self._streams = Streams(
             lambda seconds: transport.invoke(address, "Exchange", None, seconds),
             ExchangeRequest(),
-            lambda chore: _spawn(chore, self._chores),
+            self._spawn,
         )
         # How long the latest batches took to give their first result.
         self._delays = deque([0.0], maxlen=_RECENT_BATCHES)
@@ -79,15 +82,27 @@ class CallQueue:
             self._flush_after(loop, 0)
         return answer
 
-    async def close(self) -> None:
-        """Once the channel is closed, which fails every call."""
+    async def close(self, reason: Exception) -> None:
+        """Fail every call that has no answer yet."""
+        self._unanswered = reason
         self._flush()
-        if self._senders:
-            await asyncio.wait(self._senders)
-        for chore in self._chores:
-            chore.cancel()
-        if self._chores:
-            await asyncio.wait(self._chores)
+        # A task that is cancelled before its first step would skip its `finally`.
+        await asyncio.sleep(0)
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        # A probe can find the client closed.
+        with suppress(asyncio.CancelledError, CallError):
+            task.result()
 
     def _flush_after(self, loop: asyncio.AbstractEventLoop, seconds: float) -> None:
         self._end_spacing()
@@ -108,9 +123,10 @@ class CallQueue:
         self._sent_at = monotonic()
         while self._queue:
             taken = take_batch(self._queue, lambda call: call.request.ByteSize())
-            if batch := [call for call in taken if not call.answer.done()]:
+            # A block does not abort after a commit that was cancelled, so that must still go.
+            if batch := [call for call in taken if call.kind == _COMMIT or not call.answer.done()]:
                 batch.sort(key=attrgetter("kind"))
-                _spawn(self._send(batch), self._senders)
+                self._spawn(self._send(batch))
 
     async def _send(self, batch: list[_Call], *, may_stream: bool = True) -> None:
         timeout = max(call.timeout for call in batch)
@@ -119,8 +135,9 @@ class CallQueue:
             for call in batch
             if call.timeout < timeout - _TIMEOUT_SLACK_SECONDS
         ]
-        failure: Exception = Fault(StatusCode.UNAVAILABLE, "The batch ended with no answer")
+        failure = None
         try:
+            self._transport.check_usable()
             if may_stream and (stream := self._streams.take(math.ceil(timeout))):
                 await self._deliver(batch, self._exchange(stream, batch, timeout))
             elif len(batch) == 1 or batch[-1].kind == _START:
@@ -131,7 +148,8 @@ class CallQueue:
                 await asyncio.gather(
                     *(self._send(part, may_stream=False) for part in parts if part)
                 )
-                self._streams.note_answered(monotonic())
+                if any(map(_has_result, batch)):
+                    self._streams.note_answered(monotonic())
         except Exception as error:
             failure = error
         finally:
@@ -140,7 +158,7 @@ class CallQueue:
             for call in batch:
                 if not call.answer.done():
                     # A copy each, or all the callers would add to one traceback.
-                    call.answer.set_exception(copy.copy(failure))
+                    call.answer.set_exception(copy.copy(failure or self._unanswered))
 
     async def _deliver(self, batch: list[_Call], messages: AsyncGenerator[_Results, None]) -> None:
         began, is_first = monotonic(), True
@@ -167,14 +185,17 @@ class CallQueue:
         request = ExchangeRequest()
         fields: tuple[Any, ...] = (request.starts, request.extends, request.commits)
         for call in batch:
-            fields[call.kind].append(call.request)
+            fields[call.kind].add().CopyFrom(call.request)
         try:
             with self._transport.reporting():
                 async with aclosing(stream.exchange(request, len(batch), timeout)) as messages:
                     async for results in messages:
                         yield results
-        except Unsent:
+        except Unsent as unsent:
             self._streams.doubt()
+            cause = unsent.__cause__
+            if isinstance(cause, RpcError) and (fault := Fault.from_rpc(cause)).never_sent:
+                raise fault from None
             # It counts as unknown, since a write that fails may have got through.
             raise Fault(StatusCode.UNAVAILABLE, "The connection was lost") from None
         finally:
@@ -194,10 +215,8 @@ class CallQueue:
                 yield [(result.index, result) for result in response.results]
 
 
-def _spawn(work: Coroutine[Any, Any, None], tasks: set[asyncio.Task[None]]) -> None:
-    task = asyncio.create_task(work)
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)
+def _has_result(call: _Call) -> bool:
+    return not (call.answer.cancelled() or call.answer.exception())
 
 
 def _expire(call: _Call) -> None:

@@ -24,6 +24,7 @@ from amends.v1.coordinator_pb2_grpc import CoordinatorServiceStub
 T = TypeVar("T")
 
 _ADDRESS = re.compile(r"unix:.+|(dns:(//[^/]*/)?)?[^\s/@]+:\d{1,5}")
+_CLOSED = "The client is closed. Transactions that it started go on."
 
 # Despite its name, this limits how long a connection may take: 20 s by default, which a frozen
 # node uses up, since its kernel still accepts connections.
@@ -85,10 +86,10 @@ class Transport(ABC):
 
     def _stub(self, address: str, api: Any) -> Any:
         """`api` is `grpc` or `grpc.aio`."""
-        self._check_usable()
+        self.check_usable()
         if address not in self._stubs:
             with self._lock:
-                self._check_usable()
+                self.check_usable()
                 if address not in self._stubs:
                     self._pid = os.getpid()
                     self._channels.append(channel := self._connect(address, api))
@@ -101,9 +102,9 @@ class Transport(ABC):
             return api.insecure_channel(address, options)
         return api.secure_channel(address, self._credentials, options)
 
-    def _check_usable(self) -> None:
+    def check_usable(self) -> None:
         if self._closed:
-            raise CallError("The client is closed. Transactions that it started go on.")
+            raise CallError(_CLOSED)
         if self._forked():
             raise CallError(
                 "This client was used before the process forked, and gRPC does not survive a "
@@ -170,7 +171,7 @@ class BlockingTransport(Transport):
             return invoke(request, timeout=timeout, metadata=self._metadata)
         except ValueError:
             # Another thread has just closed the channel.
-            self._check_usable()
+            self.check_usable()
             raise
 
 
@@ -211,7 +212,7 @@ class AsyncioTransport(Transport):
             await channel.close()
         if self._loop is asyncio.get_running_loop():
             for queue in self._queues.values():
-                await queue.close()
+                await queue.close(CallError(_CLOSED))
 
     def invoke(self, address: str, method: str, request: Any, timeout: float) -> Any:
         self._own_loop()
@@ -221,7 +222,7 @@ class AsyncioTransport(Transport):
     def _own_loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
-            self._check_usable()
+            self.check_usable()
             if self._loop is not None:
                 raise CallError(
                     "This AsyncClient was first used on another event loop. Make one for each "
@@ -241,7 +242,7 @@ class AsyncioTransport(Transport):
             # Closing a channel cancels its calls, though nobody cancelled the tasks that made them.
             task = asyncio.current_task()
             if task is not None and not task.cancelling():
-                self._check_usable()
+                self.check_usable()
             raise
 
 
