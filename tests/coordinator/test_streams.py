@@ -97,7 +97,7 @@ async def send(channel, *keys, seconds=LONG):
         request.commands.add().execute.command.key = key
     return [
         (position, response.done.label)
-        async for replies in channel.send(request, seconds)
+        async for replies in channel.send(request, ["execute"] * len(keys), seconds)
         for position, response in replies
     ]
 

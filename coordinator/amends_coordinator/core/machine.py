@@ -70,6 +70,8 @@ class Transaction:
     name: str = field(init=False)
     mode: pb.Mode.ValueType = field(init=False)
     deadline_ms: int = field(init=False)
+    # As in `origin`, which is slow to read.
+    traceparent: str = field(init=False)
 
     stage: Stage = EXECUTING
     work: Work = WORK[EXECUTING]
@@ -110,6 +112,7 @@ class Transaction:
         self.name = self.origin.plan.name
         self.mode = self.graph.mode
         self.deadline_ms = self.origin.deadline_ms
+        self.traceparent = self.origin.traceparent
 
     @property
     def history(self) -> Sequence[pb.Event]:

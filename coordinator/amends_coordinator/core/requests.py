@@ -64,7 +64,8 @@ def start(
 
 
 def set_trace(tx: Transaction, traceparent: str, tracestate: str) -> None:
-    tx.origin.traceparent, tx.origin.tracestate = traceparent, tracestate
+    tx.origin.traceparent = tx.traceparent = traceparent
+    tx.origin.tracestate = tracestate
     tx.unsaved.append(Journal(traceparent=traceparent, tracestate=tracestate).SerializeToString())
 
 

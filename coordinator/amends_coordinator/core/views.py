@@ -42,7 +42,7 @@ def serialize(tx: Transaction, view: pb.View, only: Sequence[str] | None = None)
         own.restored = tx.restored and state == pb.STATE_RUNNING
     if tx.failure:
         own.failure.CopyFrom(tx.failure)
-    if traceparent := tx.origin.traceparent:
+    if traceparent := tx.traceparent:
         own.trace_id = traceparent[3:35]
     # Protobuf reads a concatenation as one message, far faster than it sets fields one by one.
     pieces = [

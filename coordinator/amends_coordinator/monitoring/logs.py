@@ -79,7 +79,7 @@ class Narrator(Listener):
 
 
 def _log(level: int, message: str, tx: Transaction, **more: object) -> None:
-    fields = {"transaction_id": tx.id, "trace_id": tx.origin.traceparent[3:35], "plan": tx.name}
+    fields = {"transaction_id": tx.id, "trace_id": tx.traceparent[3:35], "plan": tx.name}
     given = {name: value for name, value in {**fields, **more}.items() if value != ""}
     logger.log(level, message, extra={"fields": given})
 

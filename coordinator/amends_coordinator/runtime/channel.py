@@ -66,10 +66,14 @@ class Channel:
         await self._channel.channel_ready()
         self._streams.doubt()
 
-    async def send(self, request: wire.BatchRequest, seconds: float) -> AsyncIterator[Replies]:
-        """On a stream, or else in a call of its own, which for a lone command is unary."""
+    async def send(
+        self, request: wire.BatchRequest, kinds: Sequence[str], seconds: float
+    ) -> AsyncIterator[Replies]:
+        """On a stream, or else in a call of its own, which for a lone command is unary.
+
+        `kinds` names the field that is set in each command.
+        """
         began, commands = time.monotonic(), request.commands
-        kinds = [command.WhichOneof("request") or "" for command in commands]
         if stream := self._streams.take(seconds):
             try:
                 async with aclosing(stream.exchange(request, len(kinds), seconds)) as messages:

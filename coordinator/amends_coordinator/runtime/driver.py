@@ -99,7 +99,7 @@ class Driver:
             if tx.timers:
                 self._set_timer(hold, now)
         if not (tx.saving or hold.is_queued) and (
-            tx.needs_save or (tx.dirty and self._is_awaited(tx))
+            tx.needs_save or (tx.dirty and self.waiters.urgent_count and self._is_awaited(tx))
         ):
             self.writer.enqueue(hold)
         if hold.followers and tx.finished_ms and (follower := pass_turn(hold)):

@@ -17,6 +17,7 @@ from amends.v1 import transaction_pb2 as pb
 from amends_coordinator.core import answers
 from amends_coordinator.core.attempts import Attempt
 from amends_coordinator.core.commands import command_bytes, stamp, write_command
+from amends_coordinator.core.words import PHASES
 from amends_coordinator.runtime.backlog import Backlog
 from amends_coordinator.runtime.channel import Channel
 from amends_coordinator.runtime.holds import Hold
@@ -188,19 +189,21 @@ class Link:
             if hold.span and (span := self._around.tracing.begin_attempt(hold, attempt)):
                 spans[index] = span
                 write_command(attempt, add(), *trace_fields(span))
+            elif traceparent := hold.tx.traceparent:
+                write_command(attempt, add(), traceparent, hold.tx.origin.tracestate)
             else:
-                origin = hold.tx.origin
-                write_command(attempt, add(), origin.traceparent, origin.tracestate)
+                write_command(attempt, add())
         return request, spans
 
     async def _call(self, channel: Channel, jobs: list[Job], timeout_ms: int) -> None:
         around = self._around
         request, spans = self._request(jobs)
+        kinds = [PHASES[attempt.phase] for _, attempt in jobs]
         waiting = dict(enumerate(jobs))
         error = wire.Error(code="no_answer", message="The batch ended with no answer for it.")
         status = grpc.StatusCode.OK
         try:
-            async for replies in channel.send(request, timeout_ms / 1000):
+            async for replies in channel.send(request, kinds, timeout_ms / 1000):
                 now = around.clock()
                 if replies:
                     # The last, since those that continue a transaction pass the queue.

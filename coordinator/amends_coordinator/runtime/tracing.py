@@ -46,10 +46,10 @@ class Tracing:
         mode = "tcc" if tx.mode == pb.MODE_TCC else "saga"
         hold.span = self._tracer.start_span(
             f"{mode} {tx.name}",
-            names.parent_context(tx.origin.traceparent, tx.origin.tracestate),
+            names.parent_context(tx.traceparent, tx.origin.tracestate),
             attributes={names.TRANSACTION_ID: tx.id, names.PLAN_NAME: tx.name, names.MODE: mode},
         )
-        if not tx.origin.traceparent:
+        if not tx.traceparent:
             set_trace(tx, *names.trace_fields(hold.span))
 
     def end_stretch(self, hold: Hold) -> None:

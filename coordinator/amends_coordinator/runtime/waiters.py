@@ -69,17 +69,19 @@ class Waiter:
 class Waiters:
     def __init__(self) -> None:
         self.by_id: dict[str, list[Waiter]] = {}
-        self.count = 0
+        self.count = self.urgent_count = 0
 
     def add(self, waiter: Waiter) -> None:
         self.by_id.setdefault(waiter.id, []).append(waiter)
         self.count += 1
+        self.urgent_count += waiter.is_urgent
 
     def remove(self, waiter: Waiter) -> None:
         if waiter.is_done:
             return
         waiter.is_done = True
         self.count -= 1
+        self.urgent_count -= waiter.is_urgent
         siblings = self.by_id[waiter.id]
         siblings.remove(waiter)
         if not siblings:

@@ -56,9 +56,7 @@ class CallQueue:
         self._address = address
         self._queue: deque[_Call] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unanswered: Exception = Fault(
-            StatusCode.UNAVAILABLE, "The batch ended with no answer"
-        )
+        self._unanswered: Exception = Fault(StatusCode.UNAVAILABLE, "A batch ended with no answer")
         self._streams = Streams(
             lambda seconds: transport.invoke(address, "Exchange", None, seconds),
             ExchangeRequest(),
