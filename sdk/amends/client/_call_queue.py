@@ -173,9 +173,8 @@ class CallQueue:
                         answer.set_exception(Fault.from_start(result.error))
                     else:
                         answer.set_result(result.transaction)
-        # Only a stream can carry several calls of open transactions, however slow they are.
-        needs_stream = len(batch) > 1 and batch[-1].kind != _START
-        self._streams.note_answered(monotonic() if needs_stream else began)
+        # A caller with several calls at a time is worth a stream, however slow they are.
+        self._streams.note_answered(monotonic() if len(batch) > 1 else began)
 
     async def _exchange(
         self, stream: Stream, batch: list[_Call], timeout: float
