@@ -1,3 +1,4 @@
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,8 @@ from alembic.runtime.migration import MigrationContext
 
 from amends import Saga
 from amends_coordinator.core import records, requests
+from amends_coordinator.runtime.saver import Saver
+from amends_coordinator.runtime.threads import LogUnavailable
 from amends_coordinator.store import cluster, retention, tables
 from amends_coordinator.store.errors import LogError
 from amends_coordinator.store.log import Log
@@ -37,6 +40,28 @@ def store(log, tx, holder="node", token=1):
 
 def loaded(log, id):
     return records.take_over(log.load([id])[id], POLICY, NOW)
+
+
+@pytest.mark.postgres
+def test_the_event_loop_saves_large_batches_and_outlives_its_connection(postgres):
+    payloads = {str(number): bytes([number]) * 1_000_000 for number in range(16)}
+    saves = [records.begin_save(started(*each), "node", NOW) for each in payloads.items()]
+
+    async def scenario():
+        saver = Saver(log)
+        assert await saver.write(saves[:1], 1) == set()
+        with postgres.connect() as connection:
+            pid = saver._idle[0]._libpq.backend_pid
+            connection.execute("SELECT pg_terminate_backend(%s, 60000)", [pid])
+        with pytest.raises(LogUnavailable):
+            await saver.write(saves, 2)
+        assert await saver.write(saves, 2) == {"0"}
+        saver.close()
+
+    with Log(postgres.create_database()) as log:
+        asyncio.run(scenario())
+        for id, payload in payloads.items():
+            assert loaded(log, id).graph.steps[0].spec.payload.raw == payload
 
 
 def test_the_migrations_make_exactly_the_tables_that_the_code_declares(log):

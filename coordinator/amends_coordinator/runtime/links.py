@@ -37,6 +37,9 @@ FULL_QUEUE = 2048
 _RECONNECT_PAUSE_SECONDS = 0.1
 # Calls on a channel that the configuration has replaced get this long to end.
 _OLD_CHANNEL_SECONDS = 60.0
+_WORTH_SENDING_FIRST = 64
+# Of the event loop: one begins the call, and in the next gRPC sends it.
+_TURNS_TO_SEND = 2
 
 Job = tuple[Hold, Attempt]
 
@@ -208,14 +211,18 @@ class Link:
                 if replies:
                     # The last, since those that continue a transaction pass the queue.
                     self._backlog.observe(jobs[replies[-1][0]][1], now)
-                for index, response in replies:
-                    if job := waiting.pop(index, None):
-                        hold, attempt = job
-                        outcome = self._landed(attempt, response, spans.pop(index, None), now)
-                        if outcome == "retry_later":
-                            line_up(around.holds, hold, attempt.activity, response.retry_later)
-                        answers.answer(attempt, response, now)
-                        around.drive(hold, now)
+                landed = [
+                    (at, reply, job) for at, reply in replies if (job := waiting.pop(at, None))
+                ]
+                self.in_flight -= len(landed)
+                if not self.in_flight and len(self.queue) >= len(landed) >= _WORTH_SENDING_FIRST:
+                    now = await self._send_first()
+                for index, response, (hold, attempt) in landed:
+                    outcome = self._landed(attempt, response, spans.pop(index, None), now)
+                    if outcome == "retry_later":
+                        line_up(around.holds, hold, attempt.activity, response.retry_later)
+                    answers.answer(attempt, response, now)
+                    around.drive(hold, now)
                 if self.queue:
                     self._flush_soon()
         except grpc.aio.UsageError:
@@ -231,10 +238,16 @@ class Link:
         if waiting:
             self._fail(waiting, spans, status, error, is_batch=len(jobs) > 1)
 
+    async def _send_first(self) -> int:
+        """So that the participant has work while its last answers are taken in. Gives the time."""
+        self._flush()
+        for _ in range(_TURNS_TO_SEND):
+            await asyncio.sleep(0)
+        return self._around.clock()
+
     def _landed(
         self, attempt: Attempt, response: answers.Response, span: Span | None, now: int
     ) -> str:
-        self.in_flight -= 1
         outcome = response.WhichOneof("outcome") or "error"
         self._around.listener.attempt_ended(attempt, outcome, now)
         if span:
@@ -259,10 +272,10 @@ class Link:
             self.outage = one_line(f"unreachable: {error.message}")
             logger.warning("Participant %r is unreachable: %s", self.name, error.message)
             self._reconnecting = self._around.tasks.spawn(self._reconnect(channel))
+        self.in_flight -= len(waiting)
         for index, (hold, attempt) in waiting.items():
             if lacks_batch:
                 # Nothing ran, so it was no attempt, and its span is never ended.
-                self.in_flight -= 1
                 answers.withdraw(attempt, now)
             else:
                 self._landed(attempt, response, spans.get(index), now)
