@@ -60,7 +60,8 @@ class Simulation:
             self.final = self._cluster.read()
             self._audit.finished(self.final)
             # With no retention at all, by a node whose clock may be ahead.
-            _, last_expiry_ms = records.leftovers(self._log.load())
+            row, journal = self._log.load()
+            _, last_expiry_ms = records.leftovers(row.snapshot, journal)
             due_ms = last_expiry_ms + self._cluster.policy.clock_skew_ms - self.world.clock_offset()
             self.world.after(max(due_ms - self.world.now, 0), self._forget)
 
@@ -70,7 +71,8 @@ class Simulation:
             self.world.after(500, self._forget)
             return
         self.world.say("clean-up", "forgets every key, and deletes the transaction")
-        participants, _ = records.leftovers(self._log.load())
+        row, journal = self._log.load()
+        participants, _ = records.leftovers(row.snapshot, journal)
         for step in self.plan.steps[: len(participants)]:
             step.record = None
         self._log.is_deleted = True

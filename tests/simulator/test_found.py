@@ -21,7 +21,7 @@ def test_clean_up_waits_for_the_commands_of_a_holder_whose_clock_was_ahead():
     script, expiry_ms = taken_over_by_a_slower_clock()
     script.finish()
     assert script.view.state == pb.STATE_COMMITTED
-    assert records.leftovers(script.record)[1] >= expiry_ms
+    assert records.leftovers(script.record.row.snapshot, script.record.journal)[1] >= expiry_ms
 
 
 def test_a_resolution_waits_for_the_commands_of_a_holder_whose_clock_was_ahead():

@@ -116,7 +116,7 @@ def resolve_before_commands_expire(patch):
 
 def forget_before_commands_expire(patch):
     real = records.leftovers
-    patch.setattr(records, "leftovers", lambda saved: (real(saved)[0], 0))
+    patch.setattr(records, "leftovers", lambda *saved: (real(*saved)[0], 0))
 
 
 def park_with_no_time_to_wake(patch):

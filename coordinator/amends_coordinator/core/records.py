@@ -196,10 +196,10 @@ def take_over(record: Record, policy: Policy, now: int) -> Transaction:
     return tx
 
 
-def leftovers(record: Record) -> tuple[list[str], int]:
+def leftovers(snapshot: bytes, journal: bytes) -> tuple[list[str], int]:
     """For clean-up: each step's participant, and when the last command expires."""
-    participants = [step.participant for step in Journal.FromString(record.journal).plan.steps]
-    return participants, Snapshot.FromString(record.row.snapshot).last_expiry_ms
+    participants = [step.participant for step in Journal.FromString(journal).plan.steps]
+    return participants, Snapshot.FromString(snapshot).last_expiry_ms
 
 
 def _trouble(activity: Activity) -> tuple[bool, bool]:

@@ -44,27 +44,25 @@ class Cleaner:
         expired = await self._threads.run(retention.expired, self._log, before_ms, _PER_BATCH)
         keys: defaultdict[str, dict[str, str]] = defaultdict(dict)
         early, wait_ms = set(), 0
-        for record in expired:
+        for id, uid, snapshot, journal in expired:
             try:
-                participants, last_expiry_ms = leftovers(record)
+                participants, last_expiry_ms = leftovers(snapshot, journal)
             except DAMAGED:
-                logger.warning(
-                    "Transaction %r is damaged, so no keys are forgotten.", record.row.id
-                )
+                logger.warning("Transaction %r is damaged, so no keys are forgotten.", id)
                 continue
             # However short the retention, no command may outlive its tombstone.
             if (left_ms := last_expiry_ms + self._driver.policy.clock_skew_ms - now) > 0:
-                early.add(record.row.id)
+                early.add(id)
                 wait_ms = max(wait_ms, min(left_ms, _PUT_OFF_MS))
                 continue
             for index, participant in enumerate(participants):
-                keys[participant][step_key(record.row.uid, index)] = record.row.id
+                keys[participant][step_key(uid, index)] = id
         failures = await asyncio.gather(*(self._forget(*each) for each in keys.items()))
         unforgotten = set[str]().union(*failures)
         for ids, delay_ms in ((early, wait_ms), (unforgotten, min(self.retention_ms, _PUT_OFF_MS))):
             if ids:
                 await self._threads.run(retention.put_off, self._log, ids, before_ms + delay_ms)
-        if done := {record.row.id for record in expired} - early - unforgotten:
+        if done := {each.id for each in expired} - early - unforgotten:
             await self._threads.run(retention.delete, self._log, done, before_ms)
         rested = time.monotonic() + min((time.monotonic() - began) * _REST_FACTOR, CLEAN_SECONDS)
         while self._driver.finished_count < due_count:

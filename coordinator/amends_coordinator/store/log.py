@@ -19,7 +19,7 @@ _t = transactions.c
 _IDS_PER_QUERY = 500
 _LOAD_BYTES = 32 * MIB
 
-ALL_ROWS = sa.select(*(_t[name] for name in Row._fields))
+_ROWS = sa.select(*(_t[name] for name in Row._fields))
 _STAMPS = sa.select(_t.id, _t.version, _t.token)
 _LIMIT = sa.bindparam("limit", type_=sa.Integer)
 _BLOCKED = (
@@ -86,7 +86,7 @@ class Log:
         """None for an unknown id. Ids past a budget of bytes are left out: ask for them again."""
         found: dict[str, Record | None] = dict.fromkeys(ids)
         budget = _LOAD_BYTES
-        for row in map(Row._make, self._among(ALL_ROWS, ids)):
+        for row in map(Row._make, self._among(_ROWS, ids)):
             if not row.part_count:
                 found[row.id] = Record(row, row.tail)
             elif budget <= 0:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
+from sqlalchemy.dialects.postgresql import JSONB, insert
 
 from amends_coordinator.core.records import Save
 from amends_coordinator.store.backend import Backend
@@ -31,6 +31,8 @@ _CONNECTION_DEFAULTS = {
 _SESSION = """
     SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET enable_bitmapscan = off; SET jit = off"""
+# As JSON, which Python encodes far faster than an array.
+_IDS = sa.select(sa.func.jsonb_array_elements_text(sa.bindparam("ids", type_=JSONB)))
 
 
 class Postgres(Backend):
@@ -38,7 +40,7 @@ class Postgres(Backend):
     lanes = 2
     clock = sa.literal_column("CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)")
     # One parameter, since hundreds take longer to prepare than their rows take to find.
-    among_ids = transactions.c.id == sa.any_(sa.bindparam("ids", type_=sa.ARRAY(sa.Text)))
+    among_ids = transactions.c.id == sa.any_(sa.func.array(_IDS.scalar_subquery()))
 
     def __init__(self, url: sa.URL) -> None:
         if find_spec("psycopg") is None:

@@ -1,23 +1,35 @@
 """Finding and deleting finished transactions, in small batches along an index."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from amends_coordinator.core.records import Record, Row
-from amends_coordinator.store.log import ALL_ROWS, Log
+from amends_coordinator.store.log import Log
 from amends_coordinator.store.tables import transactions
 
 _t = transactions.c
 
 
-def expired(log: Log, before_ms: int, limit: int) -> list[Record]:
-    query = ALL_ROWS.where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit)
-    rows = [Row._make(row) for row in log.read(query)]
+class Expired(NamedTuple):
+    id: str
+    uid: str
+    snapshot: bytes
+    journal: bytes
+
+
+def expired(log: Log, before_ms: int, limit: int) -> list[Expired]:
+    columns = sa.select(_t.id, _t.uid, _t.snapshot, _t.tail, _t.part_count)
+    rows = log.read(columns.where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit))
     # Most rows hold their whole journal.
-    records = [Record(row, row.tail) for row in rows if not row.part_count]
-    records += filter(None, log.load([row.id for row in rows if row.part_count]).values())
-    return [record for record in records if record.row.finished_ms]
+    found = [
+        Expired(id, uid, snapshot, tail) for id, uid, snapshot, tail, parts in rows if not parts
+    ]
+    if len(found) < len(rows):
+        for row, journal in filter(None, log.load([r.id for r in rows if r.part_count]).values()):
+            if row.finished_ms:
+                found.append(Expired(row.id, row.uid, row.snapshot, journal))
+    return found
 
 
 def delete(log: Log, ids: Collection[str], before_ms: int) -> None:
