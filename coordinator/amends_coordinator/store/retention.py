@@ -1,7 +1,7 @@
 """Finding and deleting finished transactions, in small batches along an index."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,7 +20,8 @@ class Expired(NamedTuple):
 
 def expired(log: Log, before_ms: int, limit: int) -> list[Expired]:
     columns = sa.select(_t.id, _t.uid, _t.snapshot, _t.tail, _t.part_count)
-    rows = log.read(columns.where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit))
+    query = columns.where(_t.retained_ms < before_ms).order_by(_t.retained_ms).limit(limit)
+    rows: Sequence[Any] = log.read(query)
     # Most rows hold their whole journal.
     found = [
         Expired(id, uid, snapshot, tail) for id, uid, snapshot, tail, parts in rows if not parts
