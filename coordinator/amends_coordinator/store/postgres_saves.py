@@ -17,7 +17,8 @@ from amends_coordinator.store.tables import transactions
 
 # The parameters: the rows as JSON, which Python encodes far faster than arrays; the token; each
 # part's id, offset and length; and the bytes of all rows and parts, end to end.
-_PARAMETER_TYPES, _PARAMETER_FORMATS = (3802, 20, 3802, 17), (0, 0, 0, 1)
+# Lists, since psycopg 3.2.1 takes no tuples.
+_PARAMETER_TYPES, _PARAMETER_FORMATS = [3802, 20, 3802, 17], [0, 0, 0, 1]
 # In a row's JSON these two hold their lengths, and the snapshot's offset comes last.
 _SNAPSHOT, _TAIL = map(Row._fields.index, ("snapshot", "tail"))
 _OFFSET = len(Row._fields)
