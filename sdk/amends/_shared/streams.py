@@ -26,7 +26,7 @@ _ENDED = (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 class Unsent(Exception):
-    """The batch did not get through, and a call of its own will fare better or tell why."""
+    """The batch could not be written, and a call of its own will fare better or tell why."""
 
 
 class Stream:

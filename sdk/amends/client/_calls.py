@@ -304,7 +304,7 @@ def end_of(timeout: timedelta | None) -> float:
 def start_request(plan: Plan | pb.Plan, id: str | None) -> rpc.StartRequest:
     request = rpc.StartRequest(id=str(uuid.uuid4()) if id is None else checked(id))
     request.plan.CopyFrom(plan_message(plan))
-    request.view.max_output_bytes = MAX_VIEW_BYTES
+    request.view.CopyFrom(ALL_OUTPUTS)
     traceparent, tracestate = trace_fields()
     if traceparent:
         request.traceparent, request.tracestate = traceparent, tracestate

@@ -102,13 +102,12 @@ class Database:
         listeners = pool.dispatch
         return is_roomy and not (listeners.checkout or listeners.checkin or listeners.reset)
 
-    def transaction(self) -> "Transaction":
-        """A context manager for a connection in a new transaction, rolled back unless committed."""
-        return Transaction(self)
+    def transaction(self, *, is_retried: bool = False) -> "Transaction":
+        """A context manager for a connection in a new transaction, rolled back unless committed.
 
-    def retried_transaction(self) -> "Transaction":
-        """The same, and faster, for work that is repeated after a transient error."""
-        return Transaction(self, is_retried=True)
+        Work that `is_retried` after a transient error may use prepared statements.
+        """
+        return Transaction(self, is_retried=is_retried)
 
     def session(
         self, connection: GuardedConnection, borrow: Callable[[], Connection] | None = None

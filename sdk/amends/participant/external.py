@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from amends.participant import record as records
-from amends.participant.database import Transaction
 from amends.participant.errors import CommandError, Crash, describe
 from amends.participant.guard import Verdict
 from amends.participant.handling import Call, Handling, Outcome
@@ -74,7 +73,7 @@ class ExternalRunner:
         inputs = job.inputs()
         until_ms = self._leases.until_ms()
         likely = records.leased(records.begun(None, job.phase, inputs), attempt, until_ms)
-        scope = handling.database.retried_transaction()
+        scope = handling.database.transaction(is_retried=True)
         with scope as connection:
             slot = handling.claim(connection, job, likely)
             if (response := handling.answer_without_handler(scope, slot, job)) is not None:
@@ -96,7 +95,7 @@ class ExternalRunner:
     ) -> tuple[Ending, Record | None]:
         """Store the outcome, or with none the interruption, if the attempt is still current."""
         database = self._handling.database
-        scope = Transaction(database, is_retried=not call.context._on_done)
+        scope = database.transaction(is_retried=not call.context._on_done)
         with scope as connection:
             slot = self._handling.store.find(connection, call.job.command.key)
             found = slot.record

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from opentelemetry import context as otel_context
 from opentelemetry import trace
@@ -122,5 +123,5 @@ class Runner:
         handling = self._handling
         if job.action is not None and job.action.is_external:
             return self._external.run(job)
-        begin = chain.itself if chain else handling.database.retried_transaction
+        begin = chain.itself if chain else partial(handling.database.transaction, is_retried=True)
         return handling.retrying(run_transactional, job, handling, begin)

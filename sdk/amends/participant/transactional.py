@@ -31,7 +31,7 @@ def run_transactional(job: Job, handling: Handling, begin: Callable[[], Scope]) 
                     # So that the refusal frees the locks of this run too.
                     loan.finish()
                     slot.write(call.record_with_locks())
-                # Then there are none to roll back.
+                # A handler that never used the database has no writes to roll back.
                 keeps_writes |= loan.is_unused
             if keeps_writes:
                 if record.state not in (State.PENDING, State.REFUSED):
